@@ -115,8 +115,8 @@ class Plan:
         paths = dict(self.paths)
         for name, leaves in old.owned(old.last).items():
             below = [leaf for leaf in self.leaves if name in self.paths[leaf]]
-            if leaves == [name] != below and (len(below) == 1 or name == BACKGROUND):
-                leaves = [f"{name} (other)"]  # one child is no split, and background is never used up
+            if leaves == [name] != below and len(below) == 1:
+                leaves = [f"{name} (other)"]  # a lone child leaves a remainder, or it would be no split
             paths |= {leaf: [*self.paths.get(name, []), leaf] for leaf in leaves if leaf not in paths}
         return replace(self, tasks=old.tasks + self.tasks[len(old.tasks) :], paths=paths)
 

@@ -1,8 +1,8 @@
 """DeepLabV3 at output stride 16 from torchvision's parts, with a classifier that grows and RCIL's branches."""
 
 import copy
-from itertools import pairwise
-from typing import Any
+from itertools import pairwise, product
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torchvision
@@ -10,6 +10,14 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 from torchvision.models.resnet import Bottleneck
 from torchvision.models.segmentation.deeplabv3 import DeepLabHead
+
+if TYPE_CHECKING or not __package__:
+    import methods
+else:
+    from . import methods
+
+TILE = 256  # a 22-megapixel photo has 11 GB of logits at 124 classes, so they are never enlarged at once
+Refinement = tuple[int, Tensor, Tensor]  # a class, the classes (C,) that replace it, and their scores (C, h, w)
 
 
 class DeepLab(nn.Module):
@@ -32,6 +40,7 @@ class DeepLab(nn.Module):
         self.head: Any = nn.Sequential(*head)
         self.head[0].project[-1] = nn.Identity()  # no dropout: it would add noise to the maps that are distilled
         self.classifier: Any = classifier
+        self.widths = [width // 8, width // 4, width // 2, width, classifier.in_channels]  # of the first five maps
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """images: (B, H, W, 3) uint8. Returns the six `maps` of methods.py; the last is the logits at stride 16."""
@@ -133,3 +142,25 @@ def restore(backbone: str, state: dict[str, Tensor]) -> DeepLab:
 
 def has_branches(state: dict[str, Tensor]) -> bool:
     return "stages.0.0.conv2.a.0.weight" in state
+
+
+def label(logits: Tensor, size: tuple[int, ...], refinements: list[Refinement]) -> Tensor:
+    """Each pixel's class (H, W) uint8, from logits (1, N, h, w) enlarged to `size`, then refined in order."""
+    labels = torch.empty(size, dtype=torch.uint8, device=logits.device)
+    for top, left in product(range(0, size[0], TILE), range(0, size[1], TILE)):
+        where = slice(top, top + TILE), slice(left, left + TILE)
+        best, possible = winners(logits[0], size, *where)
+        for root, members, scores in refinements:
+            if root in possible:
+                choice, rivals = winners(scores, size, *where)
+                best, possible = torch.where(best == root, members[choice], best), possible + members[rivals].tolist()
+        labels[where] = best
+    return labels
+
+
+def winners(scores: Tensor, size: tuple[int, ...], rows: slice, columns: slice) -> tuple[Tensor, list[int]]:
+    """The argmax in one tile of `scores` (C, h, w) enlarged to `size`, and the channels that had a chance."""
+    part, down, across = methods.tile(scores, size, rows, columns)
+    # Interpolation stays between its inputs. So a channel whose best is below another's worst wins nowhere.
+    rivals = (~(part.amax((1, 2)) < part.amin((1, 2)).max())).nonzero().flatten()
+    return rivals[(down @ (part[rivals] @ across)).max(0).indices], rivals.tolist()
