@@ -10,9 +10,7 @@ import torchvision
 from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
-    import files
-    import hierarchy
-    import model
+    import files, hierarchy, model
     from hierarchy import InputError, Plan
     from recipe import Recipe
 else:
@@ -86,7 +84,9 @@ def backbone_weights(recipe: Recipe) -> dict[str, Tensor] | None:
         weights = torch.load(recipe.weights, map_location="cpu", weights_only=True)
         model.DeepLab(recipe.backbone, 1, weights)
     except (AttributeError, *UNREADABLE):
-        raise InputError(f"{recipe.weights} is no state dict of {recipe.backbone}: check --weights, --backbone") from None
+        raise InputError(
+            f"{recipe.weights} is no state dict of {recipe.backbone}: check --weights, --backbone"
+        ) from None
     return weights
 
 

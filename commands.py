@@ -5,15 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or not __package__:
-    import checkpoints
-    import demo
-    import files
-    import hierarchy
-    import model
-    import predict
-    import recipe
-    import report
-    import scan
+    import checkpoints, demo, files, hierarchy, model, predict, recipe, report, scan
     from checkpoints import Checkpoint
     from experiment import Experiment
     from hierarchy import InputError

@@ -8,16 +8,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 if TYPE_CHECKING or not __package__:
-    import checkpoints
-    import cleave
-    import data
-    import files
-    import hierarchy
-    import model
-    import pictures
-    import predict
-    import report
-    import train
+    import checkpoints, cleave, data, files, hierarchy, model, pictures, predict, report, train
     from checkpoints import Checkpoint
     from machine import Machine
     from methods import METHODS

@@ -53,7 +53,11 @@ class Machine:
             dist.destroy_process_group()
 
     def describe(self) -> dict[str, Any]:
-        return {"device": self.device.type, "dtype": str(self.dtype).removeprefix("torch."), "processes": self.processes}
+        return {
+            "device": self.device.type,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "processes": self.processes,
+        }
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

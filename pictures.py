@@ -1,7 +1,7 @@
 """Everything that is drawn: class colours, masks and overlays, the evolution figure, and the chart of mIoU."""
 
 import colorsys
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -125,8 +125,10 @@ def chart(curves: dict[str, dict[int, float | None]], plan: Plan, order: list[st
     colours = np.array([list(bytes.fromhex(CURVES[order.index(name) % len(CURVES)][1:])) for name in curves])
     for curve, colour in zip(curves.values(), map(tuple, colours.tolist()), strict=True):
         points = [point(task, miou) for task, miou in curve.items() if miou is not None]
-        level = [(point(0, 0)[0], y) for _, y in points if len(points) == 1]
-        draw.line(level + points, colour, 1 if level else 3, "curve")
+        if len(points) == 1:
+            draw.line([(point(0, 0)[0], points[0][1]), points[0]], colour)
+        for ends in pairwise(points):
+            draw.line(ends, colour, 3)
         for x, y in points:
             draw.ellipse((x - 4, y - 4, x + 4, y + 4), colour)
     return with_legend(page, dict(enumerate(curves)), colours)

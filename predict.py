@@ -9,15 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 if TYPE_CHECKING or not __package__:
-    import checkpoints
-    import cleave
-    import data
-    import files
-    import hierarchy
-    import images
-    import layouts
-    import model
-    import pictures
+    import checkpoints, cleave, data, files, hierarchy, images, layouts, model, pictures
     from hierarchy import InputError
     from machine import Machine
     from recipe import Recipe

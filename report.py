@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING or not __package__:
-    import files
-    import pictures
-    import recipe
+    import files, pictures, recipe
     from hierarchy import BACKGROUND, UNLABELLED, VOID, Plan, printable, read_json
 else:
     from . import files, pictures, recipe
@@ -62,7 +60,10 @@ def write(folder: Path, plan: Plan, entry: dict[str, Any], names: list[str]) -> 
     sections = [f"# {escape(plan.name)}", settings_text(next(iter(results.values()))["settings"], entry)]
     sections += ["## Tasks and groups", plan_list(plan)]
     for name, result in results.items():
-        sections += [f"## IoU of each class after each task: {name}", class_table(result, plan, published.get(name, {}))]
+        sections += [
+            f"## IoU of each class after each task: {name}",
+            class_table(result, plan, published.get(name, {})),
+        ]
     sections += ["## mIoU after the last task", *mean_tables(results, plan)]
     if published:
         sections += ["## Beside the published figures", *published_table(results, plan, published)]

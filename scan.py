@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or not __package__:
-    import files
-    import images
-    import layouts
+    import files, images, layouts
     from data import Sample
     from hierarchy import UNLABELLED, VOID, InputError, Plan, Value, printable
 else:
@@ -38,7 +36,7 @@ def scan(root: Path, layout: str, plan: Plan, first: int) -> tuple[list[Sample],
             fresh[key] = facts = known.get(key) or inspect(*pair, table, upright)
         except (InputError, OSError) as error:
             return str(error)
-        return Sample(*pair, upright, facts["size"], dict(facts["pixels"]), *facts["digests"])
+        return Sample(*pair, upright, tuple(facts["size"]), dict(facts["pixels"]), *facts["digests"])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # Pillow and hashlib release the interpreter's lock
         results = [list(pool.map(sample, pairs)) for pairs in splits]
@@ -97,5 +95,7 @@ def describe(train: list[Sample], val: list[Sample], plan: Plan) -> str:
         counts = [*count(train, plan, task), *count(val, plan, task)]
         lines += [f"task {task}", row("class", "parent", "train images", "train pixels", "val images", "val pixels")]
         for name in names:
-            lines.append(row(printable(name), printable(plan.parent_of.get(name, "")), *(f"{c[name]:,}" for c in counts)))
+            lines.append(
+                row(printable(name), printable(plan.parent_of.get(name, "")), *(f"{c[name]:,}" for c in counts))
+            )
     return "\n".join(lines)

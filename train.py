@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING or not __package__:
-    import methods
-    import model
+    import methods, model
     from data import Crops
     from machine import Machine
 else:

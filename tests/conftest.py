@@ -1,0 +1,128 @@
+"""Tiny datasets, and ways to run the command line on them."""
+
+import io
+import json
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import cleo
+
+ROOT = Path(__file__).parents[1]
+TINY = [
+    "--backbone",
+    "resnet18",
+    "--weights",
+    "none",
+    "--epochs",
+    1,
+    "--batch-size",
+    4,
+    "--crop",
+    32,
+    "--device",
+    "cpu",
+]
+FARM = {
+    "classes": {"background": 0, "animal": {"cow": 1, "sheep": 2}, "vehicle": {"car": 3, "bus": 4, "bicycle": 5}},
+    "ignore": [255],
+    "experiments": {"farm": [["background", "animal", "vehicle"], ["cow", "car"], ["bus"]]},
+}
+COLOURS = np.random.default_rng(0).integers(0, 256, (256, 3), np.uint8)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def run(*arguments):
+    """The command line in this process, which saves importing torch again."""
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            cleo.main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+    return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
+
+
+def learn(data, out, *flags, exp="farm"):
+    result = run("--exp", exp, "--data", data, "--out", out, *TINY, *flags)
+    assert result.status == 0, result.err
+    return result.out
+
+
+def refusal(data, out, *flags, exp="farm"):
+    """The message with which a run is refused before it trains."""
+    result = run("--exp", exp, "--data", data, "--out", out, *TINY, *flags)
+    assert result.status == 2 and "images/s" not in result.out
+    return result.err
+
+
+def shell(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+    )
+
+
+def results(out, method, exp="farm"):
+    return json.loads((out / exp / method / "results.json").read_text())
+
+
+def stored(path):
+    return torch.load(path, weights_only=True)
+
+
+def same(a, b):
+    """Whether two nests of tensors and plain values are equal, bit for bit."""
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list):
+        return len(a) == len(b) and all(map(same, a, b))
+    return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
+
+
+def save(path, image, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(path, **options)
+
+
+def blocks(values, seed, grid=(3, 4), side=16):
+    """A mask of square blocks that goes through `values` in random order, and a photo with a colour for each."""
+    draw = np.random.default_rng(seed)
+    cells = draw.permutation(np.resize(draw.permutation(values), grid[0] * grid[1])).reshape(grid)
+    mask = cells.repeat(side, 0).repeat(side, 1).astype(np.uint8)
+    return (COLOURS[mask] + draw.normal(0, 8, (*mask.shape, 3))).clip(0, 255).astype(np.uint8), mask
+
+
+def make_farm(root, entry=FARM, train=6, val=3, seed=0, relabel=None):
+    for split, count in (("train", train), ("val", val)):
+        for index in range(count):
+            photo, mask = blocks([0, 1, 2, 3, 5, 255] + [4] * (index % 2 == 0), [seed, index, len(split)])
+            save(root / split / "images" / f"{index}.png", photo)
+            save(root / split / "masks" / f"{index}.png", relabel(mask).astype(np.uint8) if relabel else mask)
+    (root / "hierarchy.json").write_text(json.dumps(entry))
+    return root
+
+
+@pytest.fixture
+def farm(tmp_path):
+    return make_farm(tmp_path / "farm")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """All methods on the farm, in full precision. Tests must leave it as it is."""
+    root = tmp_path_factory.mktemp("trained")
+    data = make_farm(root / "data")
+    return SimpleNamespace(data=data, out=root, printed=learn(data, root, "--method", "all", "--float32"))

@@ -1,0 +1,206 @@
+"""Files as datasets, cameras and annotation tools supply them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from conftest import COLOURS, FARM, ROOT, blocks, refusal, run, save
+from PIL import Image
+
+import data, hierarchy, images, scan
+from recipe import Recipe
+
+PHOTO, MASK = blocks([0, 1, 2, 3, 4, 5, 255], 0)
+HEX = ["#" + bytes(colour).hex().upper() for colour in COLOURS]
+PAINTED = FARM | {
+    "classes": {
+        "background": HEX[0],
+        "animal": {"cow": HEX[1], "sheep": HEX[2]},
+        "vehicle": {"car": HEX[3], "bus": HEX[4], "bicycle": HEX[5]},
+    },
+    "ignore": [HEX[255]],
+}
+EXPECTED = np.array([0, 3, 1, 4, 5, 2, *[255] * 250], np.uint8)[MASK]
+
+
+def palette(mask, colours=COLOURS):
+    image = Image.fromarray(mask)
+    image.putpalette(colours.tobytes())
+    return image
+
+
+def read(root, entry=FARM):
+    """The first training pair as the network gets it, and the numbers of pairs."""
+    plan = hierarchy.parse("farm", entry)
+    train, val, problems = scan.scan(root, "own", plan, 0)
+    assert not problems
+    return *data.Wholes(train, plan.table(2), Recipe(), "whole")[0], (len(train), len(val))
+
+
+@pytest.mark.parametrize(
+    ("mask", "entry"),
+    [
+        (MASK, FARM),
+        (palette(MASK), FARM),
+        (MASK.astype(np.uint16), FARM),
+        (np.where(MASK == 255, 65535, MASK.astype(np.uint16)).astype(np.uint16), FARM | {"ignore": [65535]}),
+        (Image.fromarray(MASK).convert("RGB"), FARM),
+        (Image.fromarray(MASK).convert("LA"), FARM),
+        (COLOURS[MASK], PAINTED),
+        (Image.fromarray(COLOURS[MASK]).convert("RGBA"), PAINTED),
+        (palette(255 - MASK, COLOURS[::-1]), PAINTED),
+        (palette(MASK), PAINTED | {"ignore": [255]}),
+    ],
+)
+def test_every_kind_of_mask_gives_the_same_labels(tmp_path, mask, entry):
+    save(tmp_path / "train/images/a.png", PHOTO)
+    save(tmp_path / "train/masks/a.png", mask)
+    assert (read(tmp_path, entry)[1] == EXPECTED).all()
+
+
+@pytest.mark.parametrize("mask", [MASK == 1, palette((MASK == 1).astype(np.uint8), COLOURS[:2])])
+def test_one_bit_masks(tmp_path, mask):
+    save(tmp_path / "a.png", mask)
+    table = {0: 0, 1: 7, 255: 255}
+    assert (images.to_labels(images.read_mask(tmp_path / "a.png", table, True), table) == 7 * (MASK == 1)).all()
+
+
+GREY = PHOTO[..., 0]
+
+
+@pytest.mark.parametrize(
+    ("photo", "expected"),
+    [
+        (Image.fromarray(PHOTO).convert("RGBA"), PHOTO),
+        (GREY, GREY[..., None]),
+        (GREY.astype(np.uint16) * 257, GREY[..., None]),
+    ],
+)
+def test_photo_modes_upper_case_and_stray_files(tmp_path, photo, expected):
+    save(tmp_path / "train/images/trip/é.1.PNG", photo)
+    save(tmp_path / "train/masks/trip/e\u0301.1.Png", MASK)
+    for stray in ("images/.DS_Store", "images/Thumbs.db", "images/._a.jpg", "masks/._a.png", "masks/desktop.ini"):
+        (tmp_path / "train" / stray).write_bytes(b"\0")
+    assert (read(tmp_path)[0] == expected).all()
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+def test_own_photos_are_turned_upright(tmp_path, suffix):
+    exif = Image.Exif()
+    exif[274] = 6
+    save(tmp_path / f"train/images/a{suffix}", np.rot90(PHOTO), exif=exif, quality=100, subsampling=0)
+    save(tmp_path / "train/masks/a.png", MASK)
+    assert np.abs(read(tmp_path)[0].astype(int) - PHOTO).mean() < 2
+
+
+@pytest.mark.parametrize(
+    ("photos", "masks", "lists", "counts"),
+    [
+        (
+            ["JPEGImages/a b.jpg"],
+            ["SegmentationClass/a b.png", "SegmentationObject/a b.png"],
+            {"default": "a b"},
+            (1, 0),
+        ),
+        (["JPEGImages/a.jpg", "SegmentationClassVisualization/a.jpg"], ["SegmentationClassPNG/a.png"], {}, (1, 0)),
+        (["train/a.jpg", "valid/b.jpg", "test/c.jpg"], ["train/a_mask.png", "valid/b_mask.png"], {}, (1, 1)),
+        (
+            ["JPEGImages/a b.jpg", "JPEGImages/c.jpg"],
+            ["SegmentationClass/a b.png", "SegmentationClass/c.png"],
+            {"Train": "\ufeff a b \r\n\r\nc.jpg", "Validation": "/JPEGImages/c.jpg /SegmentationClass/c.png"},
+            (1, 1),
+        ),
+    ],
+    ids=["cvat", "labelme", "roboflow", "lists"],
+)
+def test_exports_of_annotation_tools(tmp_path, photos, masks, lists, counts):
+    for name in photos + masks:
+        save(tmp_path / name, PHOTO if name in photos else palette(MASK))
+    for name, text in lists.items():
+        (tmp_path / "ImageSets/Segmentation").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"ImageSets/Segmentation/{name}.txt").write_bytes(text.encode())
+    _, labels, found = read(tmp_path)
+    assert (labels == EXPECTED).all() and found == counts
+
+
+@pytest.mark.parametrize(
+    ("file", "exp", "advice"),
+    [
+        ("task-1-annotation-1-by-1-tag-bus-0.png", "farm", "Label Studio"),
+        ("SegmentationClass/a.png", "farm", "add its photos"),
+        ("a.png", "farm", "train/images"),
+        ("training/v1.2/labels/a.png", "mv_ex1", "training/v2.0/labels"),
+        ("training/labels/a.png", "mv_ex1", "v2.0"),
+        ("a.png", "cs_ex1", "leftImg8bit_trainvaltest.zip"),
+        ("a.png", "voc_ex1", "JPEGImages"),
+    ],
+)
+def test_layouts_that_cannot_be_read_say_what_to_do(tmp_path, file, exp, advice):
+    save(tmp_path / file, MASK)
+    (tmp_path / "hierarchy.json").write_text(json.dumps(FARM))
+    assert advice in refusal(tmp_path, tmp_path / "out", exp=exp)
+
+
+def test_check_lists_all_problems_and_a_run_a_few(farm, tmp_path):
+    assert run("--exp", "farm", "--data", farm, "--check").status == 0  # what it remembers must hide nothing
+    stray = MASK.copy()
+    stray[-1, -1] = 77
+    save(farm / "val/masks/2.png", stray)
+    save(farm / "val/masks/1.png", MASK, format="JPEG")
+    save(farm / "val/masks/0.png", np.dstack([MASK, MASK]))
+    save(farm / "train/masks/0.png", COLOURS[MASK])
+    save(farm / "train/masks/1.png", MASK.T)
+    save(farm / "train/masks/2.png", np.zeros((1, 20_001), np.uint8))
+    save(farm / "train/masks/alone.png", MASK)
+    save(farm / "train/images/3.jpg", PHOTO)
+    (farm / "train/images/4.png").write_bytes((farm / "train/images/4.png").read_bytes()[:999])
+    (farm / "train/masks/5.png").unlink()
+    result = run("--exp", "farm", "--data", farm, "--check", "--out", tmp_path / "out")
+    for problem in (
+        *("2.png holds the undeclared value 77", "1.png is not a grey", "0.png has transparent", "0.png is a colour"),
+        *("1.png is 48x64", "2.png is over the limit", "alone.png has no photo", "3.png have the same name"),
+        *("4.png cannot be read", "5.png has no mask", "task 2 has no training pixel"),
+    ):
+        assert problem in result.err
+    assert result.status == 2 and len(refusal(farm, tmp_path / "out").splitlines()) == 4
+    assert not (tmp_path / "out").exists()
+
+
+def test_check_prints_the_plan_and_sees_a_new_pair(farm):
+    for count in (3, 4):
+        pixels = sum((np.array(Image.open(path)) == 4).sum() for path in farm.glob("train/masks/*"))
+        rows = [line.split()[:4] for line in run("--exp", "farm", "--data", farm, "--check").out.splitlines()]
+        assert ["bus", "vehicle", str(count), f"{pixels:,}"] in rows
+        for part in ("images", "masks"):
+            shutil.copy(farm / f"train/{part}/0.png", farm / f"train/{part}/new.png")
+
+
+@pytest.mark.parametrize("scale", ["native", "fit"])
+@pytest.mark.parametrize("side", [8, 150])
+def test_crops_keep_photo_and_labels_aligned(tmp_path, scale, side):
+    photo, mask = blocks(range(6), 0, side=side)
+    save(tmp_path / "train/images/a.jpg", photo, quality=100, subsampling=0)
+    save(tmp_path / "train/masks/a.png", mask)
+    samples = scan.scan(tmp_path, "own", hierarchy.parse("farm", FARM), 0)[0]
+    crops = data.Crops(samples, {value: value for value in range(6)}, Recipe(crop=64, scale=scale), 0)
+    (batch,) = crops.batches(range(1), 0, 1)
+    assert len({crops[key][0].tobytes() for key in batch}) > 4  # one image fills the batch, drawn anew each time
+    for photo, labels in map(crops.__getitem__, batch):
+        seen = ((photo[:, :, None].astype(int) - COLOURS[:6]) ** 2).sum(-1).argmin(-1)
+        assert (seen == labels)[labels != 255].mean() > 0.88 and (photo[labels == 255] == data.MEAN_COLOUR).all()
+    assert sorted(key for rank in range(3) for key in next(crops.batches(range(1), rank, 3))) == sorted(batch)
+
+
+def test_real_voc_files():
+    root = ROOT.parent / "shared/datasets/voc_sample"
+    if not root.exists():
+        pytest.skip("no sample of real VOC files beside the checkout")
+    train, val, _ = scan.scan(root, "voc", hierarchy.find("voc_ex1", None, None)[0], 0)
+    assert [sorted(sample.pixels) for sample in train + val] == [
+        [0, 1, 15, 255],
+        [0, 20, 255],
+        [0, 1, 255],
+        [0, 19, 255],
+    ]
+    assert train[0].size == (500, 281)

@@ -1,0 +1,180 @@
+"""The losses against their authors' numbers, against tools/plain.py, and against their own properties."""
+
+import re
+import shutil
+
+import numpy as np
+import plain
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import ROOT, shell
+
+import methods, model, train
+
+GOLD = {key: torch.from_numpy(value) for key, value in np.load(ROOT / "tests/golden.npz").items()}
+OLD, LABELS, TAU = GOLD["logits_old"], GOLD["labels"], GOLD["plop_tau"]
+OLD_MAPS = [GOLD[f"map_old_{index}"] for index in range(6)]
+PARENT = torch.tensor([0, 1, 2, 3, 4, 2, 0, 2])
+
+
+def close(ours, theirs, tolerance=1e-9):
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("key", "term"),
+    [
+        ("mib_ce", lambda z: methods.unbiased_cross_entropy(z, LABELS, 5).mean()),
+        ("mib_kd", lambda z: methods.distillation(z, OLD, methods.from_background(5, 8)).mean()),
+        ("plop_ce", lambda z: methods.pseudo_cross_entropy(z, OLD, LABELS, TAU)),
+    ],
+)
+def test_golden_logit_terms(key, term):
+    logits = GOLD["logits_new"].clone().requires_grad_()
+    close(term(logits), GOLD[key])
+    close(torch.autograd.grad(term(logits), logits)[0], GOLD[f"{key}_grad"])
+
+
+@pytest.mark.parametrize(
+    ("key", "term", "count"),
+    [
+        ("plop_pod", methods.local_pod, 6),
+        ("rcil_spatial", methods.spatial_distillation, 6),
+        ("rcil_channel", methods.channel_distillation, 5),
+    ],
+)
+def test_golden_map_terms(key, term, count):
+    maps = [GOLD[f"map_new_{index}"].clone().requires_grad_() for index in range(6)]
+    close(value := term(maps, OLD_MAPS), GOLD[key])
+    for index, gradient in enumerate(torch.autograd.grad(value, maps[:count])):
+        close(gradient, GOLD[f"{key}_grad_{index}"])
+
+
+def test_golden_totals():
+    logits = GOLD["logits_new"].clone().requires_grad_()
+    close(loss := methods.mib_loss(logits, OLD, LABELS), GOLD["mib_total"])
+    close(torch.autograd.grad(loss, logits)[0], GOLD["mib_ce_grad"] + 10 * GOLD["mib_kd_grad"])
+    close(methods.mib_loss(logits, OLD, LABELS, 100) + GOLD["rcil_spatial"] + GOLD["rcil_channel"], GOLD["rcil_total"])
+
+
+def test_golden_pseudo_labels_and_classifier():
+    close(methods.uncertainty(OLD, 8), GOLD["plop_uncertainty"])
+    close(methods.plop_thresholds(methods.uncertainty_histogram(OLD, LABELS, 8)), TAU[:5])
+    close(methods.pseudo_labels(OLD, LABELS, TAU, 8), (GOLD["plop_labels"], GOLD["plop_nu"]))
+    grown = methods.split_classifier(GOLD["init_weight_old"], GOLD["init_bias_old"], methods.from_background(5, 8))
+    close(grown, (GOLD["init_weight_new"], GOLD["init_bias_new"]), 1e-7)
+
+
+def test_threshold_is_the_median_of_an_unsure_teacher():
+    histogram = torch.zeros(2, 100, dtype=torch.int64)
+    histogram[0, [0, 3, 7]] = torch.tensor([10, 40, 10])
+    assert methods.plop_thresholds(histogram).tolist() == pytest.approx([0.035, 0.001])
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["moon", "mib", "plop", "rcil"])
+def test_rows_equal_the_plain_losses_on_small_odd_logits(name, seed):
+    torch.manual_seed(seed)
+    size, spread = [(33, 47), (64, 21), (301, 260), (9, 11)][seed], [1, 3, 1, 300][seed]
+    shapes = [(3, 17, 13), (4, 9, 7), (5, 5, 6), (3, 5, 6), (4, 5, 6)]
+    maps, old_maps = ([spread * torch.randn(2, *shape).double() for shape in [*shapes, (n, 5, 6)]] for n in (8, 5))
+    maps = [x.requires_grad_() for x in maps]
+    labels = torch.tensor([0, 0, 5, 6, 7, 255])[torch.randint(6, (2, *size))]
+    parent, tau = PARENT if name == "moon" else methods.from_background(5, 8), torch.rand(5).double() / 5
+    ours = methods.METHODS[name].loss(methods.Step(maps[-1], old_maps[-1], labels.byte(), parent, maps, old_maps, tau))
+    if name in ("moon", "mib"):
+        theirs, maps = plain.moon(maps[-1], old_maps[-1], labels, parent), maps[-1:]
+    else:
+        theirs = plain.plop(maps, old_maps, labels, tau) if name == "plop" else plain.rcil(maps, old_maps, labels)
+    close(ours, theirs)
+    close(torch.autograd.grad(3 * ours, maps), torch.autograd.grad(3 * theirs, maps))
+
+
+def test_moon_from_the_background_is_mib():
+    close(methods.moon_loss(GOLD["logits_new"], OLD, LABELS, torch.tensor([0, 1, 2, 3, 4, 0, 0, 0])), GOLD["mib_total"])
+
+
+def test_moon_is_indifferent_to_how_a_parent_is_shared_out():
+    logits = torch.randn(1, 8, 4, 4).double()
+    swapped = logits[:, [0, 1, 7, 3, 4, 2, 6, 5]]
+    close(*(methods.distillation(z, OLD[:1, :, :4, :4], PARENT) for z in (logits, swapped)))
+
+
+@pytest.mark.parametrize("name", [name for name, method in methods.METHODS.items() if method.loss])
+def test_all_void_and_an_unchanged_student_give_finite_gradients(name):
+    old_maps = [x.float() for x in OLD_MAPS]
+    maps = [x.clone().requires_grad_() for x in [*old_maps[:5], F.pad(old_maps[5], (0, 0, 0, 0, 0, 3))]]
+    step = methods.Step(maps[-1], old_maps[-1], torch.full_like(LABELS, 255), PARENT, maps, old_maps, TAU)
+    (loss := methods.METHODS[name].loss(step)).backward()
+    assert loss.isfinite() and all(x.grad.isfinite().all() for x in maps if x.grad is not None)
+    assert methods.plain_loss(step) == 0
+
+
+def test_loss_is_float32_inside_autocast_and_works_without_gradients():
+    logits, old = torch.randn(4, 8, 3, 3).bfloat16(), torch.randn(4, 5, 3, 3).bfloat16()
+    with torch.autocast("cpu"), torch.no_grad():
+        inside = methods.moon_loss(logits, old, LABELS, PARENT)
+    close(inside, plain.moon(logits.float(), old.float(), LABELS, PARENT), 1e-5)
+
+
+def test_readme_example_runs_with_methods_py_alone(tmp_path):
+    shutil.copy(ROOT / "methods.py", tmp_path)
+    (example,) = [
+        b for b in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S) if "moon_loss" in b
+    ]
+    (tmp_path / "example.py").write_text(example + "\nassert loss.isfinite()\nprint(model(images)['out'].shape[1])")
+    done = shell("example.py", cwd=tmp_path)
+    assert done.stdout.split() == ["4"], done.stderr
+
+
+# The network
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet34", "resnet50", "resnet101"])
+def test_branches_merge_fold_and_restore_on_every_backbone(backbone):
+    torch.manual_seed(0)
+    net, images = model.DeepLab(backbone, 5), torch.randint(256, (2, 64, 49, 3), dtype=torch.uint8)
+    net.add_branches()
+    train.grow(net, methods.METHODS["rcil"], PARENT.tolist())
+    maps = net(images)
+    assert [x.shape[1] for x in maps] == [*net.widths, 8] and maps[-1].shape[2:] == (4, 4)
+    assert all(x.min() < 0 for x in maps[:4]) and maps[4].min() >= 0
+    maps[-1].sum().backward()
+    assert all((weight.grad is None) == (".a." in name) for name, weight in net.named_parameters())
+    expected = net.eval()(images)[-1]
+    folded = model.frozen(model.restore(backbone, net.state_dict()), torch.device("cpu"), torch.float32)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d | model.Branches) for module in folded.modules())
+    close(folded(images)[-1] / expected.abs().max(), expected / expected.abs().max(), 1e-4)
+
+
+def test_merge_gives_a_quarter_of_a_and_three_quarters_of_b():
+    net = model.DeepLab("resnet18", 2)
+    net.add_branches()
+    branches, x = net.head[0].convs[0][0], torch.randn(4, 512, 3, 3)
+    mixed, a, b = branches(x), branches.a(x), branches.b(x)
+    shares = (((mixed - b) * (a - b)).sum((0, 2, 3)) / (a - b).square().sum((0, 2, 3))).round(decimals=3)
+    assert set(shares.tolist()) == {0, 0.5, 1}
+    a, b = branches.eval().a(x), branches.b(x)
+    net.merge_branches()
+    close(branches(x), a / 4 + 3 * b / 4, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["moon", "mib", "plop"])
+def test_growing_keeps_each_parents_probability(name):
+    net, images = model.DeepLab("resnet18", 5).eval(), torch.randint(256, (1, 32, 32, 3), dtype=torch.uint8)
+    before = net(images)[-1].softmax(1)
+    parent = train.grow(net, methods.METHODS[name], PARENT.tolist())
+    assert parent[5:].tolist() == ([2, 0, 2] if name == "moon" else [0, 0, 0])  # no baseline is told the parents
+    close(torch.zeros_like(before).index_add(1, parent, net(images)[-1].softmax(1)), before, 1e-5)
+
+
+@pytest.mark.parametrize("size", [(600, 333), (7, 5), (20, 30)])
+def test_labelling_in_tiles_equals_the_argmax_of_enlarged_scores(size):
+    torch.manual_seed(1)
+    logits = (torch.randn(1, 9, 20, 30) + torch.linspace(-9, 9, 20)[:, None] * torch.randn(9, 1, 1)).double()
+    scores = torch.randn(1, 2, 40, 60).double()
+    coarse, fine = (F.interpolate(x, size, mode="bilinear")[0].argmax(0) for x in (logits, scores))
+    root = int(coarse[0, 0])
+    labels = model.label(logits, size, [(root, torch.tensor([root, 9]), scores[0])])
+    assert torch.equal(labels.long(), coarse.masked_fill((coarse == root) & (fine == 1), 9))
