@@ -13,8 +13,10 @@ from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
 if TYPE_CHECKING or not __package__:
     import methods
+    from layers import ImagePooling, TapConv
 else:
     from . import methods
+    from .layers import ImagePooling, TapConv
 
 TILE = 256  # a 22-megapixel photo has 11 GB of logits at 124 classes, so they are never enlarged at once
 Refinement = tuple[int, Tensor, Tensor]  # a class, the classes (C,) that replace it, and their scores (C, h, w)
@@ -40,6 +42,10 @@ class DeepLab(nn.Module):
         self.head: Any = nn.Sequential(*head)
         self.head[0].project[-1] = nn.Identity()  # no dropout: it would add noise to the maps that are distilled
         self.classifier: Any = classifier
+        self.head[0].convs[-1] = ImagePooling(*self.head[0].convs[-1])
+        for conv in self.modules():
+            if isinstance(conv, nn.Conv2d) and conv.stride == (1, 1) and conv.padding not in ((1, 1), (2, 2)):
+                conv.__class__ = TapConv
         self.widths = [width // 8, width // 4, width // 2, width, classifier.in_channels]  # of the first five maps
 
     def forward(self, images: Tensor) -> list[Tensor]:

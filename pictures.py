@@ -30,12 +30,13 @@ def palette(plan: Plan) -> np.ndarray:
     """
     colours = np.zeros((256, 3))
     colours[VOID] = 255
-    hues = {name: index * 0.382 for index, name in enumerate(plan.tasks[0][1:])}  # the golden angle
+    hues = {name: 0.08 + index * 0.382 for index, name in enumerate(plan.tasks[0][1:])}  # the golden angle
     for index, name in enumerate(plan.channels(plan.last)[1:], 1):
         root = plan.class_of(name, 0)
         spread = 0 if root == name else 0.5 if root == BACKGROUND else 0.06
-        lights = (0.5,) if root == name and index < 10 else (0.25, 0.38, 0.5, 0.62, 0.74, 0.84)
-        shades = product(np.linspace(-spread, spread, 7) + hues.get(root, 0), lights, (0.45, 0.7, 0.95))
+        every = product((0.25, 0.38, 0.5, 0.62, 0.74, 0.84), (0.45, 0.7, 0.95))  # lightness, saturation
+        tones = [(0.52, 0.6)] if root == name and index < 10 else list(every)
+        shades = [(hue + hues.get(root, 0), *tone) for tone in tones for hue in np.linspace(-spread, spread, 7)]
         options = 255 * np.array([colorsys.hls_to_rgb(*shade) for shade in shades])
         distances = ((options[:, None] - colours[[*range(index), VOID]]) ** 2 @ (3, 4, 2)).min(1)
         colours[index] = options[distances.argmax()]

@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import ROOT, shell
+from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
-import methods, model, train
+import layers, methods, model, train
 
 GOLD = {key: torch.from_numpy(value) for key, value in np.load(ROOT / "tests/golden.npz").items()}
 OLD, LABELS, TAU = GOLD["logits_old"], GOLD["labels"], GOLD["plop_tau"]
@@ -146,6 +147,25 @@ def test_branches_merge_fold_and_restore_on_every_backbone(backbone):
     folded = model.frozen(model.restore(backbone, net.state_dict()), torch.device("cpu"), torch.float32)
     assert not any(isinstance(module, torch.nn.BatchNorm2d | model.Branches) for module in folded.modules())
     close(folded(images)[-1] / expected.abs().max(), expected / expected.abs().max(), 1e-4)
+
+
+@pytest.mark.parametrize(("side", "rate"), [(1, 1), (3, 2), (3, 6), (3, 18)])
+def test_gradient_by_taps_is_the_convolutions(side, rate):
+    inputs = [torch.randn(shape).double().requires_grad_() for shape in ((2, 5, 6, 9), (4, 5, side, side))]
+    padding, upstream = side // 2 * rate, torch.randn(2, 4, 6, 9).double()
+    ours = layers.GradientByTaps.apply(*inputs, (padding, padding), (rate, rate))
+    theirs = F.conv2d(*inputs, None, 1, padding, rate)
+    close(*((y, *torch.autograd.grad(y, inputs, upstream)) for y in (ours, theirs)))
+
+
+def test_head_is_torchvisions():
+    net, theirs, x = (
+        model.DeepLab("resnet18", 3).eval(),
+        DeepLabHead(512, 3, (6, 12, 18)).eval(),
+        torch.randn(2, 512, 9, 7),
+    )
+    theirs.load_state_dict(torch.nn.Sequential(*net.head, net.classifier).state_dict())
+    close(net.classifier(net.head(x)), theirs(x), 1e-5)
 
 
 def test_merge_gives_a_quarter_of_a_and_three_quarters_of_b():

@@ -48,8 +48,8 @@ def side(ours: bool, case: str, args: argparse.Namespace, folder: Path, pipe: An
 
 def fastest_possible(case: str, args: argparse.Namespace, machine: Machine) -> float:
     """Seconds for a step's convolutions, were all of them to run as fast as a large, well-shaped one."""
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        net, images = model.DeepLab(args.backbone, 14), torch.empty(args.batch_size, args.crop, args.crop, 3)
+    with machine.autocast(), FlopCounterMode(display=False) as counter:
+        net, images = model.DeepLab(args.backbone, 14), torch.zeros(args.batch_size, args.crop, args.crop, 3)
         net(images)  # the teacher
         if case.startswith("rcil"):
             net.add_branches()

@@ -1,7 +1,6 @@
 """The second half of bench.py: all that a user waits for besides training steps, timed on generated files."""
 
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -27,18 +26,17 @@ def timed(work: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def peak_memory(usage: Any = None) -> int:
-    """In bytes."""
-    return (usage or resource.getrusage(resource.RUSAGE_SELF)).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def peak_memory(status: str = "") -> int:
+    """In bytes, from a process's status or this one's. Linux only: `ru_maxrss` would start at the parent's peak."""
+    return 1024 * int((status or Path("/proc/self/status").read_text()).partition("VmHWM:")[2].split()[0])
 
 
 def command(*arguments: Any) -> str:
     """The time and peak memory of one run of the command line."""
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, cleo.__file__, *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, arguments
-    return f"{time.perf_counter() - started:.2f} s, {peak_memory(usage) / 2**20:.0f} MB"
+    program = "import atexit, cleo; atexit.register(lambda: print(open('/proc/self/status').read())); cleo.main()"
+    line, started = [sys.executable, "-c", program, *map(str, arguments)], time.perf_counter()
+    printed = subprocess.check_output(line, cwd=Path(cleo.__file__).parent, text=True)
+    return f"{time.perf_counter() - started:.2f} s, {peak_memory(printed) / 2**20:.0f} MB"
 
 
 def generate(root: Path, count: int, size: tuple[int, int], suffix: str, values: list[Any], name: str = "own") -> None:
