@@ -93,7 +93,7 @@ def backbone_weights(recipe: Recipe) -> dict[str, Tensor] | None:
 def check_folder(folder: Path, identity: dict[str, Any]) -> None:
     """Refuse a folder that holds the work of a run with another identity."""
     record = folder / "run.json"
-    if not any(folder.glob("**/*.pt")) and not any(folder.glob("*/results.json")):
+    if not any(folder.glob("**/*.pt")) and not any(folder.glob("**/task*.json")):
         return
     before = hierarchy.read_json(record) if record.exists() else {}
     changed = [
@@ -103,4 +103,4 @@ def check_folder(folder: Path, identity: dict[str, Any]) -> None:
     ]
     if changed:
         reason = f"a run with other {', '.join(changed)}" if before else "a run without its run.json"
-        raise InputError(f"{folder} holds {reason}: choose another --out, or delete that folder to start afresh")
+        raise InputError(f"{folder} holds {reason}: choose another --out, or move that folder away")

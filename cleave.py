@@ -64,7 +64,7 @@ def learn(
     photos = files.digest([sorted(sample.photo_digest for sample in samples), machine.cuda, str(machine.dtype)])
     surveying, table = old.get("photos") != photos, plan.table(task, first=task)
     fresh = {"photos": photos, "base": max(task - 1, 0), "labelled": task == 0, "fixed": len(old.get("cuts", []))}
-    state = fresh if surveying else dict(old)
+    state: State = fresh if surveying else dict(old)
     fixed = on(machine.device, old.get("cuts", [])[: state["fixed"]])
     samples = samples if surveying else data.holding(samples, table)
     parent, root = torch.tensor(plan.parents(task)), torch.tensor(plan.parents(task, state["base"]))
@@ -72,7 +72,8 @@ def learn(
     root_of = F.pad(root, (0, 256 - len(root)), value=VOID).to(machine.device)
 
     width = 2 * sum(min(channels, MAX_WIDTH) for channels in net.widths)
-    totals, moments = torch.zeros(2, len(root), 1 + width, dtype=torch.float64, device=machine.device)
+    totals = torch.zeros(len(root), 1 + width, dtype=torch.float64, device=machine.device)
+    moments = torch.zeros_like(totals)
     square = torch.zeros(width, width, device=machine.device) if surveying else torch.empty(0)
     for image, (labels,) in machine.load(data.Wholes(samples, table, recipe, "scaled")):
         with machine.autocast():

@@ -9,6 +9,7 @@ examples:
 """
 
 import argparse
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -56,6 +57,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name must not end a run on a narrow console
     try:
         args = parse(argv)
         # torch takes seconds to import, which --help and a mistyped flag should not wait for.
@@ -69,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     except OSError as error:
         stop(2, f"{error}: check the path, its permissions and the free space")
     except FloatingPointError as error:
-        stop(1, f"{error}. Finished checkpoints are kept. Lower --lr, and choose another --out")
+        stop(1, f"{error}. Finished tasks are kept: go on with --checkpoint, a lower --lr and another --out")
     except KeyboardInterrupt:
         stop(130, "interrupted. The same command goes on from the last finished epoch")
 

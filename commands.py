@@ -40,9 +40,9 @@ def run_experiment(args: Namespace, machine: Machine) -> None:
         raise InputError(f"{plan.name} needs --data, the dataset's folder")
 
     with machine.first_process_first():
-        root = args.data or demo.write(folder / "scenes", plan)
+        root = args.data or demo.write(folder / "scenes")
         training, validation, problems = scan.scan(root, entry.get("layout", "own"), plan, first)
-        machine.say(scan.describe(training, validation, plan) if args.check else scan.summary(training, validation))
+        machine.say((scan.describe if args.check else scan.summary)(training, validation, plan, first))
         if len(problems) > 3 and not args.check:
             problems[3:] = [f"and {len(problems) - 3} more problems: --check lists them all"]
         if problems:
@@ -50,7 +50,7 @@ def run_experiment(args: Namespace, machine: Machine) -> None:
         if args.check:
             return machine.say("No problems found.")
         experiment = Experiment(plan, settings, training, validation, start, folder, machine)
-        claim_folder(experiment, names, args.checkpoint)
+        claim_folder(experiment, names, args)
 
     machine.say(", ".join(f"{key} {value}" for key, value in (settings._asdict() | machine.describe()).items()))
     for name in names:
@@ -108,24 +108,27 @@ def obstacle(name: str, start: Checkpoint, settings: recipe.Recipe, learns: bool
     return None
 
 
-def claim_folder(experiment: Experiment, names: list[str], start: Path | None) -> None:
+def claim_folder(experiment: Experiment, names: list[str], args: Namespace) -> None:
     """Make sure that what the output folder holds is this run's and is whole, and that the weights are to be had."""
     plan, settings, folder = experiment.plan, experiment.recipe, experiment.folder
     splits = (experiment.training, experiment.validation)
     table = sorted(map(str, plan.table(plan.last, unlabelled=hierarchy.UNLABELLED).items()))
-    identity = settings._asdict() | {
+    shared = settings._asdict() | {
+        "float32": args.float32,
         "hierarchy": files.digest([plan.tasks, plan.paths, table]),
         "data": files.digest([[(sample.photo_digest, sample.mask_digest) for sample in split] for split in splits]),
-        "checkpoint": start and files.digest(start),
     }
-    if not start and settings.weights not in ("imagenet", "none"):
-        identity["weights"] = files.digest(Path(settings.weights))
-    checkpoints.check_folder(folder, identity)
+    if not args.checkpoint and settings.weights not in ("imagenet", "none"):
+        shared["weights"] = files.digest(Path(settings.weights))
+    own = {"checkpoint": args.checkpoint and files.digest(args.checkpoint)}  # each method may go on from another
+    identities = {folder: shared} | {folder / name: own for name in names}
+    for place, identity in identities.items():
+        checkpoints.check_folder(place, identity)
     for path in (path for name in names for path in folder.glob(f"{name}/task*.pt")):
         checkpoints.load(path)
-    if not start and not all(experiment.split_tasks(name)[0] for name in names):
+    if not args.checkpoint and not all(experiment.split_tasks(name)[0] for name in names):
         checkpoints.backbone_weights(settings)
-    if experiment.machine.rank == 0:
-        files.write_json(folder / "run.json", {"format": checkpoints.FORMAT, **identity})
-    elif not (folder / "run.json").exists():
+    if experiment.machine.rank > 0 and not (folder / "run.json").exists():
         raise InputError(f"this machine cannot see {folder}: give --out a folder that all machines share")
+    for place, identity in identities.items() if experiment.machine.rank == 0 else []:
+        files.write_json(place / "run.json", {"format": checkpoints.FORMAT, **identity})

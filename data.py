@@ -32,9 +32,9 @@ class Sample(NamedTuple):
     photo_digest: str
     mask_digest: str
 
-    def read_photo(self, box: Box, size: tuple[int, int]) -> np.ndarray:
-        """A box of the photo, resized to `size`. Returns (H, W, 3) uint8."""
-        shrink = min((box[2] - box[0]) / size[0], (box[3] - box[1]) / size[1])
+    def read_photo(self, box: Box, size: tuple[int, int], exact: bool = False) -> np.ndarray:
+        """A box of the photo, resized to `size`. Returns (H, W, 3) uint8. `exact` decodes as prediction does."""
+        shrink = 1 if exact else min((box[2] - box[0]) / size[0], (box[3] - box[1]) / size[1])
         photo = images.read_photo(self.photo, self.upright, shrink)
         x, y = photo.width / self.size[0], photo.height / self.size[1]
         box = (box[0] * x, box[1] * y, min(box[2] * x, photo.width), min(box[3] * y, photo.height))
@@ -73,7 +73,7 @@ class Wholes:
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         sample, crop = self.samples[index], self.recipe.crop
         box, size = (0, 0, *sample.size), network_size(sample.size, self.recipe)
-        photo = sample.read_photo(box, size)
+        photo = sample.read_photo(box, size, exact=self.view != "scaled")
         labels = sample.read_labels(box, sample.size if self.view == "whole" else size, self.table)
         if self.view != "center":
             return photo, labels

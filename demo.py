@@ -8,11 +8,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 if TYPE_CHECKING or not __package__:
-    import pictures
-    from hierarchy import Plan
+    import hierarchy, pictures
 else:
-    from . import pictures
-    from .hierarchy import Plan
+    from . import hierarchy, pictures
 
 WIDTH, HEIGHT = 176, 128
 DARK, GLASS = (35, 35, 40), (190, 225, 240)
@@ -35,9 +33,9 @@ THINGS = {
 }
 
 
-def write(root: Path, plan: Plan) -> Path:
+def write(root: Path) -> Path:
     """Draw the scenes that `root` lacks."""
-    values = {leaf: value for value, leaf in plan.values.items()}
+    values = {leaf: value for value, leaf in hierarchy.find("demo", None, None)[0].values.items()}
     for split, count in (("train", 160), ("val", 32)):
         for name in (f"{split}{index:03}" for index in range(count)):
             if not (root / split / "masks" / f"{name}.png").exists():

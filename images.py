@@ -81,7 +81,7 @@ def read_mask(path: Path, table: Mapping[Value, int], upright: bool) -> Image.Im
         mask.load()
         mask = turn_upright(mask) if upright else mask
     if mask.mode in ("LA", "RGBA"):
-        if mask.getchannel("A").getextrema()[0] < 255:
+        if np.asarray(mask.getchannel("A")).min() < 255:
             raise InputError(f"{path} has transparent pixels, whose class is unclear: give each a value or colour")
         mask = mask.convert(mask.mode[:-1])
     if mask.mode == "RGB" and not has_colours(table):
@@ -95,9 +95,7 @@ def read_mask(path: Path, table: Mapping[Value, int], upright: bool) -> Image.Im
 
 def census(mask: Image.Image, table: Mapping[Value, int]) -> list[tuple[int, Value, int]]:
     """For each kind of pixel in a mask: its raw code, the value that it stands for, and its count."""
-    found: Any = mask.getcolors(2**16)
-    if found is None:
-        raise ValueError("it has more colours than any mask")
+    found: Any = mask.getcolors(2**16) or mask.getcolors(2**24)  # the second only for a photo in a mask's place
     if mask.mode == "RGB":
         return [(r | g << 8 | b << 16, "#" + bytes((r, g, b)).hex(), count) for count, (r, g, b) in found]
     if mask.mode == "I" or any(isinstance(value, int) and label != VOID for value, label in table.items()):

@@ -8,6 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def speed_up(net: nn.Module, aspp: Any) -> None:
+    """Swap the layers in. Weights and their names stay as they are."""
+    aspp.convs[-1] = ImagePooling(*aspp.convs[-1])
+    for conv in net.modules():
+        if isinstance(conv, nn.Conv2d) and conv.stride == (1, 1) and (conv.kernel_size[0] == 1 or conv.dilation[0] > 2):
+            conv.__class__ = TapConv
+
+
 class ImagePooling(nn.Sequential):
     """torchvision's ASPPPooling, kept channels-last both ways: one tensor that is not slows all that it meets."""
 

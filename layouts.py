@@ -30,7 +30,10 @@ def find_pairs(root: Path, layout: str, problems: list[str]) -> list[list[tuple[
         pairs.append([(photos[name], masks[name]) for name in sorted(photos) if name in masks])
     if not pairs[0] and not problems:
         raise InputError(f"{root} holds no training photos ({', '.join(PHOTO_TYPES)}): check that it is unpacked")
-    return [*pairs, []][:2]
+    train, val = [*pairs, []][:2]
+    if layout != "own" and not val:
+        problems.insert(0, f"{root} has no validation split: unpack all of the dataset, with its lists")
+    return [train, val]
 
 
 def cityscapes(root: Path, problems: list[str]) -> Splits:
@@ -51,8 +54,10 @@ def mapillary(root: Path, problems: list[str]) -> Splits:
 def voc(root: Path, problems: list[str]) -> Splits:
     """PASCAL VOC, and the exports of CVAT and labelme that follow it."""
     root = locate(root, "JPEGImages", "unpack VOCtrainval_11-May-2012.tar there or, for an export, add its photos")
-    folder = next((root / name for name in ("SegmentationClassPNG",) if (root / name).is_dir()), None)
-    photos, masks = files(root / "JPEGImages", problems), files(folder or root / "SegmentationClass", problems, ".png")
+    photos = files(root / "JPEGImages", problems)
+    masks = files(root / "SegmentationClassPNG", problems, ".png") or files(
+        root / "SegmentationClass", problems, ".png"
+    )
     lists = {name.lower(): path for name, path in files(root / "ImageSets/Segmentation", problems, ".txt").items()}
     if lists.keys() <= {"default"}:
         return [(photos, masks)]
@@ -82,7 +87,7 @@ def own(root: Path, problems: list[str]) -> Splits:
     if any(root.glob("train/*_mask.png")):
         splits = [(files(each, problems), files(each, problems, "_mask.png")) for each in folders]
         return [({n: p for n, p in every.items() if not n.endswith("_mask")}, masks) for every, masks in splits]
-    if any(root.glob("SegmentationClass*")) or any(root.glob("**/ImageSets")):
+    if any(root.glob("SegmentationClass*")) or (root / "ImageSets").is_dir() or any(root.glob("*/SegmentationClass")):
         return voc(root, problems)
     raise InputError(f"{root} has no train/images: put photos there, and their masks in train/masks/NAME.png")
 

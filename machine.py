@@ -76,7 +76,7 @@ class Machine:
 
     def parallel(self, net: nn.Module) -> nn.Module:
         """`net`, made ready to train here and wrapped to train on all processes."""
-        net.to(self.device, memory_format=torch.channels_last).train()
+        net.to(self.device).to(memory_format=torch.channels_last).train()
         if self.processes == 1:
             return net
         if self.cuda:

@@ -35,7 +35,8 @@ def moon_loss(logits: Tensor, old_logits: Tensor, labels: Tensor, parent: Tensor
 
 def mib_loss(logits: Tensor, old_logits: Tensor, labels: Tensor, weight: float = 10) -> Tensor:
     """MoOn's loss under the belief that every new class came from the background."""
-    return moon_loss(logits, old_logits, labels, from_background(old_logits.shape[1], logits.shape[1]), weight)
+    parent = from_background(old_logits.shape[1], logits.shape[1], logits.device)
+    return moon_loss(logits, old_logits, labels, parent, weight)
 
 
 def unbiased_cross_entropy(logits: Tensor, labels: Tensor, known: int) -> Tensor:
@@ -61,9 +62,9 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels.long(), ignore_index=VOID, reduction="none")
 
 
-def from_background(known: int, total: int) -> Tensor:
+def from_background(known: int, total: int, device: torch.device | None = None) -> Tensor:
     """The `parent` (N,) of plain class-incremental learning."""
-    return F.pad(torch.arange(known), (0, total - known))
+    return F.pad(torch.arange(known, device=device), (0, total - known))
 
 
 def split_classifier(weight: Tensor, bias: Tensor, parent: Tensor) -> tuple[Tensor, Tensor]:
@@ -178,7 +179,7 @@ def differences(maps: Sequence[Tensor], old_maps: Sequence[Tensor]) -> Iterator[
     """Yield new² - old² for each map, as (B, h, w, C). Logits of new classes are first added to background's."""
     for new, old in zip(map(precise, maps), map(precise, old_maps), strict=True):
         if new.shape[1] > old.shape[1]:
-            new = torch.zeros_like(old).index_add(1, from_background(old.shape[1], new.shape[1]).to(new.device), new)
+            new = torch.zeros_like(old).index_add(1, from_background(old.shape[1], new.shape[1], new.device), new)
         yield (new * new - old * old).permute(0, 2, 3, 1)
 
 

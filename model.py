@@ -12,11 +12,9 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
 if TYPE_CHECKING or not __package__:
-    import methods
-    from layers import ImagePooling, TapConv
+    import layers, methods
 else:
-    from . import methods
-    from .layers import ImagePooling, TapConv
+    from . import layers, methods
 
 TILE = 256  # a 22-megapixel photo has 11 GB of logits at 124 classes, so they are never enlarged at once
 Refinement = tuple[int, Tensor, Tensor]  # a class, the classes (C,) that replace it, and their scores (C, h, w)
@@ -40,12 +38,10 @@ class DeepLab(nn.Module):
         self.stages: Any = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4])
         *head, classifier = DeepLabHead(width, classes, (6, 12, 18))
         self.head: Any = nn.Sequential(*head)
-        self.head[0].project[-1] = nn.Identity()  # no dropout: it would add noise to the maps that are distilled
+        aspp: Any = head[0]
+        aspp.project[-1] = nn.Identity()  # no dropout: it would add noise to the maps that are distilled
         self.classifier: Any = classifier
-        self.head[0].convs[-1] = ImagePooling(*self.head[0].convs[-1])
-        for conv in self.modules():
-            if isinstance(conv, nn.Conv2d) and conv.stride == (1, 1) and conv.padding not in ((1, 1), (2, 2)):
-                conv.__class__ = TapConv
+        layers.speed_up(self, aspp)
         self.widths = [width // 8, width // 4, width // 2, width, classifier.in_channels]  # of the first five maps
 
     def forward(self, images: Tensor) -> list[Tensor]:

@@ -78,7 +78,7 @@ def find_photos(source: Path, out: Path, classes: list[str]) -> dict[str, Path]:
     """The photos by name, once it is clear that their masks will replace nothing but earlier predictions."""
     problems: list[str] = []
     photos = {source.stem: source} if source.is_file() else layouts.files(source, problems)
-    if out.resolve() == (source.parent if source.is_file() else source).resolve():
+    if out.resolve() == source.resolve():
         raise InputError(f"{out} holds the photos: choose another --out for the masks")
     if source.is_dir() and out.resolve().is_relative_to(source.resolve()) and (out / "classes.json").exists():
         photos = {name: path for name, path in photos.items() if not path.resolve().is_relative_to(out.resolve())}

@@ -63,6 +63,12 @@ def inspect(photo: Path, mask: Path, table: dict[Value, int], upright: bool) -> 
     if stray := [str(value) for value in pixels if value not in table]:
         shown = ", ".join(stray[:5]) + (f" and {len(stray) - 5} more" if stray[5:] else "")
         raise InputError(f'{mask} holds the undeclared value {shown}: fix the mask, or add it to a class or "ignore"')
+    if image.mode == "P" and not images.has_colours(table):
+        # PNG optimisers turn a grey mask into a palette of its greys, under new indices.
+        shades = {index: set((image.getpalette() or [])[3 * int(index) :][:3]) for index in pixels}
+        greys = {index: min(shade) for index, shade in shades.items() if len(shade) == 1 and min(shade) in table}
+        if greys.keys() == shades.keys() and any(grey not in (0, 255, index) for index, grey in greys.items()):
+            raise InputError(f"{mask} has a palette whose indices and greys could both be meant: save it as grey")
     digests = [files.digest(photo), files.digest(mask)]
     return {"size": list(size), "pixels": [list(item) for item in pixels.items()], "digests": digests}
 
@@ -80,16 +86,19 @@ def count(samples: list[Sample], plan: Plan, task: int) -> tuple[Counter[str], C
     return holders, pixels
 
 
-def summary(train: list[Sample], val: list[Sample]) -> str:
-    """How many images there are, and which folders their labels come from."""
+def summary(train: list[Sample], val: list[Sample], plan: Plan, first: int) -> str:
+    """How many images there are, which folders their labels come from, and which classes they lack."""
     folders = Counter(sample.mask.parent for sample in train)
     sources = " and ".join(map(str, folders)) if len(folders) < 3 else os.path.commonpath(list(folders))
-    return printable(f"{len(train)} training images with labels from {sources}; {len(val)} validation images")
+    text = f"{len(train)} training images with labels from {sources}; {len(val)} validation images"
+    pixels, owned = count(train, plan, plan.last)[1], plan.owned(plan.last)
+    lacking = [name for name, task in plan.task_of.items() if task >= first and owned[name] and not pixels[name]]
+    return printable(text + f". No training pixels for: {', '.join(lacking)}" * bool(lacking))
 
 
-def describe(train: list[Sample], val: list[Sample], plan: Plan) -> str:
+def describe(train: list[Sample], val: list[Sample], plan: Plan, first: int) -> str:
     """The plan as text: each task's classes with their parents, images and pixels."""
-    lines, width = [summary(train, val)], max(len(printable(name)) for name in [*plan.task_of, "parent"])
+    lines, width = [summary(train, val, plan, first)], max(len(printable(name)) for name in [*plan.task_of, "parent"])
     row = f"  {{:{width}}}  {{:{width}}} {{:>13}} {{:>15}} {{:>11}} {{:>15}}".format
     for task, names in enumerate(plan.tasks):
         counts = [*count(train, plan, task), *count(val, plan, task)]

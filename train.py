@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -56,7 +56,8 @@ def fit(
     Yields the progress after each epoch. Given such a `progress`, it goes on from there.
     """
     recipe, device = crops.recipe, machine.device
-    loss_of, teacher, rate = methods.plain_loss, None, recipe.lr[0]
+    loss_of: Callable[[methods.Step], Tensor] = methods.plain_loss
+    teacher, rate = None, recipe.lr[0]
     parent = thresholds = torch.empty(0)
     if parents is not None:
         assert method.loss is not None

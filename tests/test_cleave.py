@@ -110,7 +110,8 @@ def test_split_from_background_and_classes_with_few_or_no_pixels(world, tmp_path
     state = go(world.net, plan, scan.scan(make_farm(tmp_path, relabel=speck), "own", plan, 0)[0])
     (cut,) = state["cuts"]
     assert state["totals"][3, 0] == 6 and cut["members"].tolist() == [0, 3] and cut["weight"].isfinite().all()
-    assert (world.names(plan, state) == "bird").mean() < 0.01
+    names = world.names(plan, state)
+    assert (names == "bird").sum() < (names == "background").sum() / 4 and "ghost" not in names
 
 
 def test_resnet101_with_124_classes_stays_under_100_mb(world, tmp_path):

@@ -228,10 +228,14 @@ def test_going_on_with_only_the_new_class_painted(trained, tmp_path, name):
 
 
 def test_going_on_with_the_same_data_equals_one_run(trained, tmp_path):
-    for out, name, task in ((tmp_path / "a", "rcil", 1), (tmp_path / "b", "cleave", 1), (tmp_path / "c", "joint", 2)):
+    out = tmp_path  # one folder for all, though each goes on from its own checkpoint
+    for name, task in (("rcil", 1), ("cleave", 1), ("joint", 2)):
         learn(trained.data, out, "--float32", "--checkpoint", trained.out / f"farm/{name}/task{task}.pt")
         assert same(*(stored(each / "farm" / name / "task2.pt") for each in (out, trained.out)))
         assert results(out, name)["all"] == results(trained.out, name)["all"]
+    assert "other checkpoint" in refusal(
+        trained.data, out, "--float32", "--checkpoint", trained.out / "farm/rcil/task0.pt"
+    )
 
 
 @pytest.mark.parametrize(

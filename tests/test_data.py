@@ -153,6 +153,8 @@ def test_check_lists_all_problems_and_a_run_a_few(farm, tmp_path):
     save(farm / "train/masks/1.png", MASK.T)
     save(farm / "train/masks/2.png", np.zeros((1, 20_001), np.uint8))
     save(farm / "train/masks/alone.png", MASK)
+    save(farm / "val/images/optimised.png", PHOTO)
+    save(farm / "val/masks/optimised.png", palette((MASK == 1).astype(np.uint8), np.uint8([0, 0, 0, 4, 4, 4])))
     save(farm / "train/images/3.jpg", PHOTO)
     (farm / "train/images/4.png").write_bytes((farm / "train/images/4.png").read_bytes()[:999])
     (farm / "train/masks/5.png").unlink()
@@ -160,6 +162,7 @@ def test_check_lists_all_problems_and_a_run_a_few(farm, tmp_path):
     for problem in (
         *("2.png holds the undeclared value 77", "1.png is not a grey", "0.png has transparent", "0.png is a colour"),
         *("1.png is 48x64", "2.png is over the limit", "alone.png has no photo", "3.png have the same name"),
+        "optimised.png has a palette whose indices and greys",
         *("4.png cannot be read", "5.png has no mask", "task 2 has no training pixel"),
     ):
         assert problem in result.err

@@ -1,7 +1,8 @@
 """The losses against their authors' numbers, against tools/plain.py, and against their own properties."""
 
 import re
-import shutil
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import plain
@@ -112,6 +113,24 @@ def test_all_void_and_an_unchanged_student_give_finite_gradients(name):
     assert methods.plain_loss(step) == 0
 
 
+@pytest.mark.parametrize("name", [name for name, method in methods.METHODS.items() if method.loss])
+def test_no_loss_reads_values_back_or_brings_in_host_tensors(name):
+    """Either would make the host wait for a GPU. Meta tensors have no values, and a second device shows."""
+    devices = set()
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            devices.update([result.device.type] if isinstance(result, torch.Tensor) else [])
+            return result
+
+    maps = [GOLD[f"map_new_{index}"].to("meta").requires_grad_() for index in range(6)]
+    *old_maps, labels, parent, tau = (x.to("meta") for x in (*OLD_MAPS, LABELS, PARENT, TAU))
+    with mock.patch("torch.autocast", lambda *_, **__: nullcontext()), Spy():
+        methods.METHODS[name].loss(methods.Step(maps[-1], old_maps[-1], labels, parent, maps, old_maps, tau)).backward()
+    assert devices == {"meta"}
+
+
 def test_loss_is_float32_inside_autocast_and_works_without_gradients():
     logits, old = torch.randn(4, 8, 3, 3).bfloat16(), torch.randn(4, 5, 3, 3).bfloat16()
     with torch.autocast("cpu"), torch.no_grad():
@@ -119,14 +138,12 @@ def test_loss_is_float32_inside_autocast_and_works_without_gradients():
     close(inside, plain.moon(logits.float(), old.float(), LABELS, PARENT), 1e-5)
 
 
-def test_readme_example_runs_with_methods_py_alone(tmp_path):
-    shutil.copy(ROOT / "methods.py", tmp_path)
-    (example,) = [
-        b for b in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S) if "moon_loss" in b
-    ]
-    (tmp_path / "example.py").write_text(example + "\nassert loss.isfinite()\nprint(model(images)['out'].shape[1])")
-    done = shell("example.py", cwd=tmp_path)
-    assert done.stdout.split() == ["4"], done.stderr
+def test_readme_examples_run_with_methods_py_alone(tmp_path):
+    example, addition = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    (tmp_path / "methods.py").write_text((ROOT / "methods.py").read_text() + addition)
+    check = "import methods; print(loss.isfinite().item(), model(images)['out'].shape[1], list(methods.METHODS)[-1])"
+    done = shell("-c", example + check, cwd=tmp_path)
+    assert done.stdout.split() == ["True", "4", "gentle"], done.stderr
 
 
 # The network
