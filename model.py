@@ -16,7 +16,7 @@ if TYPE_CHECKING or not __package__:
 else:
     from . import layers, methods
 
-TILE = 256  # a 22-megapixel photo has 11 GB of logits at 124 classes, so they are never enlarged at once
+TILE = 240  # a 22-megapixel photo has 11 GB of logits at 124 classes, so they are never enlarged at once
 Refinement = tuple[int, Tensor, Tensor]  # a class, the classes (C,) that replace it, and their scores (C, h, w)
 
 
@@ -149,20 +149,23 @@ def has_branches(state: dict[str, Tensor]) -> bool:
 def label(logits: Tensor, size: tuple[int, ...], refinements: list[Refinement]) -> Tensor:
     """Each pixel's class (H, W) uint8, from logits (1, N, h, w) enlarged to `size`, then refined in order."""
     labels = torch.empty(size, dtype=torch.uint8, device=logits.device)
+    classes = torch.arange(logits.shape[1], device=logits.device)
     for top, left in product(range(0, size[0], TILE), range(0, size[1], TILE)):
         where = slice(top, top + TILE), slice(left, left + TILE)
-        best, possible = winners(logits[0], size, *where)
+        best = winners(classes, logits[0], size, *where)
         for root, members, scores in refinements:
-            if root in possible:
-                choice, rivals = winners(scores, size, *where)
-                best, possible = torch.where(best == root, members[choice], best), possible + members[rivals].tolist()
+            if (inside := best == root).any():
+                best = torch.where(inside, winners(members, scores, size, *where), best)
         labels[where] = best
     return labels
 
 
-def winners(scores: Tensor, size: tuple[int, ...], rows: slice, columns: slice) -> tuple[Tensor, list[int]]:
-    """The argmax in one tile of `scores` (C, h, w) enlarged to `size`, and the channels that had a chance."""
+def winners(classes: Tensor, scores: Tensor, size: tuple[int, ...], rows: slice, columns: slice) -> Tensor:
+    """The best of `classes` (C,) in one tile of their `scores` (C, h, w) enlarged to `size`. Returns uint8."""
     part, down, across = methods.tile(scores, size, rows, columns)
-    # Interpolation stays between its inputs. So a channel whose best is below another's worst wins nowhere.
-    rivals = (~(part.amax((1, 2)) < part.amin((1, 2)).max())).nonzero().flatten()
-    return rivals[(down @ (part[rivals] @ across)).max(0).indices], rivals.tolist()
+    # Interpolation stays between its inputs. So a class whose best is below another's worst wins nowhere.
+    rivals = ~(part.amax((1, 2)) < part.amin((1, 2)).max())
+    enlarged = down @ (part[rivals] @ across)
+    # An argmax made of arithmetic, which a CPU runs several times faster: 1 where a class is best, else 0.
+    best = enlarged.sub_(enlarged.amax(0)).sign_().add_(1)
+    return (255 - best.mul_(255 - classes[rivals, None, None].to(best)).amax(0)).to(torch.uint8)
