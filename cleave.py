@@ -6,6 +6,7 @@ From these follows a *cut* for each class that has been split, a linear classifi
 Other photos get a survey of their own, and the cuts made before it stay as they are. See docs/methods.md.
 """
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -62,44 +63,55 @@ def learn(
     """One pass for one task. `old` is the state before it, or empty. Returns the new one, and the images passed."""
     # Sums subtract only if they come from the very same pixels, through the same arithmetic.
     photos = files.digest([sorted(sample.photo_digest for sample in samples), machine.cuda, str(machine.dtype)])
-    surveying, table = old.get("photos") != photos, plan.table(task, first=task)
-    fresh = {"photos": photos, "base": max(task - 1, 0), "labelled": task == 0, "fixed": len(old.get("cuts", []))}
+    surveying, table, cuts = old.get("photos") != photos, plan.table(task, first=task), old.get("cuts", [])
+    fresh = {"photos": photos, "base": max(task - 1, 0), "labelled": task == 0, "fixed": len(cuts)}
     state: State = fresh if surveying else dict(old)
-    fixed = on(machine.device, old.get("cuts", [])[: state["fixed"]])
-    samples = samples if surveying else data.holding(samples, table)
-    parent, root = torch.tensor(plan.parents(task)), torch.tensor(plan.parents(task, state["base"]))
-    known = len(plan.channels(task - 1)) if task else len(root)
-    root_of = F.pad(root, (0, 256 - len(root)), value=VOID).to(machine.device)
+    root, fixed = torch.tensor(plan.parents(task, state["base"])), cuts[: state["fixed"]]
+    wholes = data.Wholes(samples if surveying else data.holding(samples, table), table, recipe, "scaled")
+    pixels = labelled_features(net, wholes, root, None if state["labelled"] else fixed, machine)
 
     width = 2 * sum(min(channels, MAX_WIDTH) for channels in net.widths)
     totals = torch.zeros(len(root), 1 + width, dtype=torch.float64, device=machine.device)
-    moments = torch.zeros_like(totals)
-    square = torch.zeros(width, width, device=machine.device) if surveying else torch.empty(0)
-    for image, (labels,) in machine.load(data.Wholes(samples, table, recipe, "scaled")):
-        with machine.autocast():
-            maps = net(image)
-        parts, labels = features(maps), labels.long()
-        if not state["labelled"]:
-            # These photos have no labels for the old classes, so the model so far stands in for them.
-            guess = model.label(maps[-1], labels.shape, scores(maps, fixed)).long()
-            labels = torch.where((labels == VOID) | (root_of[labels] == guess) & (labels > 0), labels, guess)
-        add_pixels(totals, parts, labels if surveying else labels.masked_fill(labels < known, VOID))
-        if surveying:
-            draws = min(max(DRAWS // len(samples), 128), 1024)
-            spots = torch.rand(1, 1, draws, 2, generator=torch.Generator().manual_seed(int(image.sum())))
-            add_draws(moments, square, parts, root_of[labels], spots)
-
-    totals = machine.total(totals).cpu()
     if surveying:
-        state["factor"] = covariance_factor(machine.total(moments).cpu(), machine.total(square).cpu())
+        moments, square = torch.zeros_like(totals), totals.new_zeros(width, width, dtype=torch.float32)
+        for parts, labels, seed in pixels:
+            add_pixels(totals, parts, labels)
+            add_draws(moments, square, parts, labels, min(max(DRAWS // len(wholes), 128), 1024), seed)
+        families = torch.zeros(moments.shape).double().index_add(0, root, machine.total(moments).cpu())
+        state["factor"] = covariance_factor(families, machine.total(square).cpu())
+        totals = machine.total(totals).cpu()
     else:
-        totals[:known] = state["totals"].index_add(0, parent[known:], totals[known:], alpha=-1)
+        known = len(state["totals"])
+        for parts, labels, _ in pixels:
+            add_pixels(totals, parts, labels.masked_fill(labels < known, VOID))
+        children, parent = machine.total(totals)[known:].cpu(), torch.tensor(plan.parents(task)[known:])
+        totals = torch.cat([state["totals"].index_add(0, parent, children, alpha=-1), children])
+
     alive = totals[:, 0] > 0.5
     if not state["labelled"]:  # what the model still calls a parent that has lost all its leaves is its own error
-        alive[1:] &= torch.tensor([bool(leaves) for leaves in plan.owned(task).values()][1:], dtype=torch.bool)
-    state["totals"] = totals
-    state["cuts"] = on("cpu", fixed) + solve(totals * alive[:, None], state["factor"], root)
-    return state, len(samples)
+        alive[1:] &= torch.tensor([bool(leaves) for leaves in plan.owned(task).values()])[1:]
+    return state | {"totals": totals, "cuts": fixed + solve(totals * alive[:, None], state["factor"], root)}, len(
+        wholes
+    )
+
+
+def labelled_features(
+    net: model.DeepLab, wholes: data.Wholes, root: Tensor, cuts: list[Cut] | None, machine: Machine
+) -> Iterator[tuple[list[Tensor], Tensor, int]]:
+    """Each photo's features, its labels (H, W), and a seed that depends on the photo alone.
+
+    Other photos than task 0's have no labels for the old classes. There the network with its `cuts` stands in,
+    and a new class keeps those of its pixels that they give to its `root`: the only ones that its cut will be shown.
+    """
+    root_of = F.pad(root, (0, 256 - len(root))).to(machine.device)
+    for image, (labels,) in machine.load(wholes):
+        with machine.autocast():
+            maps = net(image)
+        labels = labels.long()
+        if cuts is not None:
+            guess = model.label(maps[-1], labels.shape, scores(maps, on(machine.device, cuts))).long()
+            labels = torch.where((labels == VOID) | ((labels > 0) & (root_of[labels] == guess)), labels, guess)
+        yield features(maps), labels, int(image.sum())
 
 
 def add_pixels(totals: Tensor, parts: list[Tensor], labels: Tensor) -> None:
@@ -107,7 +119,8 @@ def add_pixels(totals: Tensor, parts: list[Tensor], labels: Tensor) -> None:
     present = labels.flatten().bincount(minlength=256)[: len(totals)].nonzero().flatten()
     if not len(present):
         return
-    slot = labels.new_full((256,), len(present)).index_put_((present,), torch.arange(len(present)).to(labels))
+    slot = labels.new_full((256,), len(present))  # one for each class that is present, and a last one for void
+    slot[present] = torch.arange(len(present)).to(labels)
     height, width = parts[0].shape[:2]
     rows, columns = (torch.arange(n).to(labels) * to // n for n, to in zip(labels.shape, (height, width), strict=True))
     cells = (rows[:, None] * width + columns) * (len(present) + 1) + slot[labels]
@@ -122,8 +135,9 @@ def add_pixels(totals: Tensor, parts: list[Tensor], labels: Tensor) -> None:
     totals[present] += torch.cat(sums, 1)
 
 
-def add_draws(moments: Tensor, square: Tensor, parts: list[Tensor], labels: Tensor, spots: Tensor) -> None:
-    """Add the pixels at `spots` in [0, 1)² to their classes' `moments` (N, 1 + D), and x xᵀ to `square` (D, D)."""
+def add_draws(moments: Tensor, square: Tensor, parts: list[Tensor], labels: Tensor, draws: int, seed: int) -> None:
+    """Add random pixels to their classes' counts and sums, `moments` (N, 1 + D), and their x xᵀ to `square` (D, D)."""
+    spots = torch.rand(1, 1, draws, 2, generator=torch.Generator().manual_seed(seed))
     cells = torch.tensor(parts[0].shape[1::-1])
     grid = ((2 * (spots * cells).floor() + 1) / cells - 1).to(labels.device)  # the centres of the finest cells
     drawn = F.grid_sample(labels[None, None].float(), grid, "nearest", "border", False).long().flatten()
@@ -165,7 +179,7 @@ def solve(totals: Tensor, factor: Tensor, root: Tensor) -> list[Cut]:
     ]
 
 
-def on(device: torch.device | str, cuts: list[Cut]) -> list[Cut]:
+def on(device: torch.device, cuts: list[Cut]) -> list[Cut]:
     return [cut | {key: cut[key].to(device) for key in ("members", "weight", "bias")} for cut in cuts]
 
 

@@ -76,7 +76,8 @@ def choose_methods(
     asked: list[str] | None, start: Checkpoint | None, settings: recipe.Recipe, learns: bool, machine: Machine
 ) -> list[str]:
     """The methods to run. From a checkpoint, `all` means all that can go on from it."""
-    asked = asked or [start["method"] if start and not (learns and start["method"] == "joint") else "moon"]
+    if not asked or (asked == ["all"] and not learns):
+        asked = [start["method"] if start and not (learns and start["method"] == "joint") else "moon"]
     if unknown := [name for name in asked if name not in (*METHODS, "all")]:
         raise InputError(f"unknown method {unknown[0]!r}: choose from {', '.join(METHODS)} or all")
     names = []
@@ -88,7 +89,7 @@ def choose_methods(
         else:
             machine.say(f"{name} is left out: {reason}")
     if not names:
-        raise InputError("no method can go on from this checkpoint")
+        raise InputError("no method can go on from this checkpoint with these flags")
     return names
 
 
@@ -126,7 +127,7 @@ def claim_folder(experiment: Experiment, names: list[str], args: Namespace) -> N
         checkpoints.check_folder(place, identity)
     for path in (path for name in names for path in folder.glob(f"{name}/task*.pt")):
         checkpoints.load(path)
-    if not args.checkpoint and not all(experiment.split_tasks(name)[0] for name in names):
+    if not args.checkpoint and not all(experiment.done_and_todo(name)[0] for name in names):
         checkpoints.backbone_weights(settings)
     if experiment.machine.rank > 0 and not (folder / "run.json").exists():
         raise InputError(f"this machine cannot see {folder}: give --out a folder that all machines share")

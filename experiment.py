@@ -34,7 +34,7 @@ class Experiment:
     def run(self, name: str) -> None:
         """Take one method through all tasks, and write its results."""
         folder, machine = self.folder / name, self.machine
-        done, todo = self.split_tasks(name)
+        done, todo = self.done_and_todo(name)
         checkpoint = checkpoints.load(folder / f"task{done[-1]}.pt") if done and todo else self.start
         for task in todo:
             checkpoint, facts = self.learn(name, task, checkpoint)
@@ -54,7 +54,7 @@ class Experiment:
                 leftover.unlink()
         machine.wait()
 
-    def split_tasks(self, name: str) -> tuple[list[int], list[int]]:
+    def done_and_todo(self, name: str) -> tuple[list[int], list[int]]:
         """The method's tasks that are finished, and those still to do. Early checkpoints may have been deleted."""
         first = min(len(self.start["tasks"]), self.plan.last) if self.start else 0
         tasks = [self.plan.last] if METHODS[name].joint else list(range(first, self.plan.last + 1))
@@ -75,8 +75,8 @@ class Experiment:
         table = self.plan.table(task, first=task if previous else 0)
         samples = data.holding(self.training, table) if previous else self.training
         trains = METHODS[name].loss is not None
-        self.machine.say(f"{name}, task {task}: {len(samples)} images")
         if trains or not previous:
+            self.machine.say(f"{name}, task {task}: training on {len(samples)} images")
             crops = data.Crops(samples, table, self.recipe, task)
             network, seconds = self.fit(name, crops, previous)
             facts = {"images": len(samples), "steps": crops.steps * self.recipe.epochs, "seconds": seconds}
@@ -84,6 +84,7 @@ class Experiment:
             network = previous["network"]
         checkpoint = checkpoints.pack(name, self.plan, task, self.recipe, network=network)
         if not trains:
+            self.machine.say(f"{name}, task {task}: one pass over the images")
             net = model.frozen(checkpoints.network_of(checkpoint), self.machine.device, self.machine.dtype)
             old, started = (previous or {}).get("cleave", {}), time.perf_counter()
             state = cleave.learn(net, old, self.plan, task, self.training, self.recipe, self.machine)

@@ -131,5 +131,7 @@ def read_list(path: Path) -> set[str]:
         lines = unicodedata.normalize("NFC", path.read_text("utf-8-sig")).splitlines()
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    if not any(map(str.strip, lines)):
+        raise InputError(f"{path} is empty: list the split's photos in it, one name a line")
     names = (line.split()[0].partition("JPEGImages/")[2] if "JPEGImages/" in line else line.strip() for line in lines)
     return {name.rpartition(".")[0] if name.lower().endswith(PHOTO_TYPES) else name for name in names if name}

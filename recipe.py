@@ -13,7 +13,7 @@ CHOICES = {
     "scale": ("native", "fit"),
     "score": ("whole", "center"),
 }
-RANGES = {"epochs": (1, 100_000), "batch_size": (2, 100_000), "crop": (16, 4096), "seed": (0, 2**63 - 1)}
+RANGES = {"epochs": (1, 100_000), "batch_size": (2, 100_000), "crop": (16, 4096), "seed": (0, 2**53)}
 
 
 class Recipe(NamedTuple):
@@ -44,13 +44,13 @@ def check(key: str, value: Any) -> Any:
     if key in CHOICES:
         valid, expected = value in CHOICES[key], "one of " + ", ".join(CHOICES[key])
     elif key in RANGES:
-        low, high = RANGES[key]
-        valid = type(value) in (int, float) and low <= value <= high and value == int(value)
-        value, expected = int(value) if valid else value, f"a whole number from {low} to {high}"
+        (low, high), read = RANGES[key], number(value)
+        valid, expected = low <= read <= high and read == int(read), f"a whole number from {low} to {high}"
+        value = int(read) if valid else value
     elif key == "lr":
-        value = tuple(value) if isinstance(value, list | tuple) else (value,)
-        valid = len(value) == 2 and all(type(rate) in (int, float) and 0 <= rate < math.inf for rate in value)
-        expected = "two learning rates, for task 0 and for later tasks"
+        rates = tuple(map(number, value)) if isinstance(value, list | tuple) else ()
+        valid = len(rates) == 2 and all(0 <= rate < math.inf for rate in rates)
+        value, expected = rates if valid else value, "two learning rates, for task 0 and for later tasks"
     elif key == "weights":
         valid, expected = isinstance(value, str), "imagenet, none or a file"
     else:
@@ -58,3 +58,11 @@ def check(key: str, value: Any) -> Any:
     if not valid:
         raise InputError(f"{key.replace('_', ' ')} is {value!r:.60}: set {key} to {expected}")
     return value
+
+
+def number(value: Any) -> float:
+    """A number, even if it was typed in quotes, or else NaN."""
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan

@@ -65,6 +65,7 @@ def fit(
         teacher = model.frozen(net, device, machine.dtype) if method.teacher else None
         loss_of, parent, rate = method.loss, grow(net, method, parents).to(device), recipe.lr[1]
         if teacher is not None and method.thresholds:
+            machine.say("  finding the thresholds for pseudo labels")
             thresholds = find_thresholds(teacher, len(parents), crops, machine)
     student = machine.parallel(net)
     weights = [weight for weight in net.parameters() if weight.requires_grad]

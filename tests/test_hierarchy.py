@@ -6,7 +6,7 @@ import re
 import pytest
 from conftest import FARM, ROOT
 
-import hierarchy, pictures, report
+import hierarchy, pictures, recipe, report
 from hierarchy import InputError
 
 PRINTED = json.loads((ROOT / "tests/published_groups.json").read_text())  # the supplement's Tables 4 to 10
@@ -101,6 +101,15 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, encoding):
     )
     (tmp_path / "hierarchy.json").write_bytes(text.encode(encoding))
     assert hierarchy.find("farm", None, tmp_path)[0] == hierarchy.parse("farm", FARM)
+
+
+def test_a_recipe_takes_numbers_in_quotes_and_refuses_unknown_keys():
+    assert recipe.choose({"epochs": "3", "crop": 64.0, "lr": ["1e-2", 1]}) == recipe.Recipe(
+        epochs=3, crop=64, lr=(0.01, 1)
+    )
+    for wrong in ({"epoch": 3}, {"epochs": 2.5}, {"epochs": True}, {"lr": 0.1}, {"score": "all"}):
+        with pytest.raises(InputError, match=next(iter(wrong))):
+            recipe.choose(wrong)
 
 
 def test_a_grown_tree_keeps_what_it_leaves_out():
