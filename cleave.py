@@ -144,7 +144,8 @@ def add_draws(moments: Tensor, square: Tensor, parts: list[Tensor], labels: Tens
     x = torch.cat([F.grid_sample(x[None].movedim(3, 1), grid, "bilinear", "border", False) for x in parts], 1)
     x = x[0, :, 0].T[drawn != VOID]
     moments.index_add_(0, drawn[drawn != VOID], F.pad(x, (1, 0), value=1).double())
-    square.addmm_(x.T, x)
+    for start in range(0, len(square), 256):  # the lower triangle is all that a Cholesky factor needs
+        square[start : start + 256, : start + 256].addmm_(x[:, start : start + 256].T, x[:, : start + 256])
 
 
 def covariance_factor(moments: Tensor, square: Tensor) -> Tensor:
