@@ -25,10 +25,12 @@ VOID = 255
 
 def moon_loss(logits: Tensor, old_logits: Tensor, labels: Tensor, parent: Tensor, weight: float = 10) -> Tensor:
     """Learn the new classes, while each old class and its children together keep the old model's probability."""
-    known, parent = old_logits.shape[1], parent.to(logits.device)
+    known = old_logits.shape[1]
+    source = parent[known:].to(logits.device)
 
     def per_pixel(logits: Tensor, old_logits: Tensor, labels: Tensor) -> Tensor:
-        return unbiased_cross_entropy(logits, labels, known) + weight * distillation(logits, old_logits, parent)
+        kept, added = logits.split([known, len(source)], 1)
+        return unbiased_cross_entropy(kept, added, labels) + weight * distillation(kept, added, old_logits, source)
 
     return pixel_mean(per_pixel, logits, old_logits, labels)
 
@@ -39,22 +41,21 @@ def mib_loss(logits: Tensor, old_logits: Tensor, labels: Tensor, weight: float =
     return moon_loss(logits, old_logits, labels, parent, weight)
 
 
-def unbiased_cross_entropy(logits: Tensor, labels: Tensor, known: int) -> Tensor:
-    """Cross-entropy in which any of the `known` old classes is right on an unlabelled pixel. Returns (B, H, W)."""
-    old, new = logits.split([known, logits.shape[1] - known], 1)
-    merged = torch.cat([old.logsumexp(1, keepdim=True), new], 1)
-    return cross_entropy(merged, torch.where(labels == VOID, VOID, (labels.long() - known + 1).clamp(min=0)))
+def unbiased_cross_entropy(kept: Tensor, added: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy (B, H, W) in which any old class is right on an unlabelled pixel.
+
+    kept, added: the new model's logits for the old classes (B, K, H, W) and for the new ones (B, N - K, H, W)
+    """
+    merged = torch.cat([kept.logsumexp(1, keepdim=True), added], 1)
+    return cross_entropy(merged, torch.where(labels == VOID, VOID, (labels.long() - kept.shape[1] + 1).clamp(min=0)))
 
 
-def distillation(logits: Tensor, old_logits: Tensor, parent: Tensor) -> Tensor:
-    """Cross-entropy from the old model to the new one with children merged into parents. Returns (B, H, W)."""
-    known = old_logits.shape[1]
-    old, new = logits.split([known, logits.shape[1] - known], 1)
-    source = parent[known:]
+def distillation(kept: Tensor, added: Tensor, old_logits: Tensor, source: Tensor) -> Tensor:
+    """Cross-entropy (B, H, W) from the old model to the new one, with each added class merged into its `source`."""
     # A logsumexp over each family, shifted by the family's own maximum so that it is exact at any logit gap.
-    top = old.detach().scatter_reduce(1, source.view(1, -1, 1, 1).expand_as(new), new.detach(), "amax")
-    merged = top + (old - top).exp().index_add(1, source, (new - top.index_select(1, source)).exp()).log()
-    return -(old_logits.softmax(1) * merged.log_softmax(1)).mean(1)  # mean, not sum: MiB's weight was tuned so
+    top = kept.detach().scatter_reduce(1, source.view(1, -1, 1, 1).expand_as(added), added.detach(), "amax")
+    merged = top + (kept - top).exp().index_add(1, source, (added - top.index_select(1, source)).exp()).log()
+    return -(old_logits.softmax(1) * merged.log_softmax(1)).sum(1) / kept.shape[1]  # MiB's code divides by K
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -128,21 +129,22 @@ def pseudo_cross_entropy(logits: Tensor, old_logits: Tensor, labels: Tensor, thr
 def local_pod(maps: Sequence[Tensor], old_maps: Sequence[Tensor]) -> Tensor:
     """Distance between row and column means of the squared maps, in the cells of 1x1, 2x2 and 4x4 grids."""
 
-    def row_means(delta: Tensor) -> Tensor:  # (B, H, W, C) -> (B, H * 7 * C); rows left over by a grid give 0
-        across, down = grid_cells(delta.shape[2], delta), grid_cells(delta.shape[1], delta)
-        in_grid = torch.cat([cells.sum(0).sign().expand(len(cells), -1) for cells in down])
-        return (torch.cat(across) @ delta * in_grid.T[..., None]).flatten(1)
-
     def distance(delta: Tensor) -> Tensor:
-        return mean_norm(torch.cat([row_means(delta), row_means(delta.transpose(1, 2))], 1))
+        (down, rows_in_grid), (across, columns_in_grid) = (grid_cells(length, delta) for length in delta.shape[1:3])
+        row_means = across.expand(*delta.shape[:2], -1, -1) @ delta * rows_in_grid.T[..., None]  # (B, h, 7, C)
+        column_means = (down.expand(len(delta), -1, -1) @ delta.flatten(2)).unflatten(
+            2, delta.shape[2:]
+        )  # (B, 7, w, C)
+        return mean_norm(torch.cat([row_means.flatten(1), (column_means * columns_in_grid[..., None]).flatten(1)], 1))
 
     return weigh([distance(delta) for delta in differences(maps, old_maps)], maps, old_maps)
 
 
-def grid_cells(length: int, like: Tensor) -> list[Tensor]:
-    """For s in 1, 2, 4, the matrix (s, length) that averages each of s equal cells."""
+def grid_cells(length: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Along one axis, for the 1 + 2 + 4 cells: weights (7, length) that average each, and what its grid covers."""
     sizes = {s: max(length // s, 1) for s in (1, 2, 4)}
-    return [windows(range(0, s * size, size), size, length, like) for s, size in sizes.items()]
+    grids = [windows(range(0, s * size, size), size, length, like) for s, size in sizes.items()]
+    return torch.cat(grids), torch.cat([cells.sum(0).sign().expand_as(cells) for cells in grids])
 
 
 # RCIL (Zhang et al., CVPR 2022). Its two-branch modules are part of the network: see `Branches` in model.py.
@@ -159,7 +161,7 @@ def spatial_distillation(maps: Sequence[Tensor], old_maps: Sequence[Tensor]) -> 
 
     def distance(delta: Tensor, size: int) -> Tensor:
         down, across = (windows(range(-size // 2, n + 1 - size // 2), size, n, delta) for n in delta.shape[1:3])
-        return mean_norm(down.expand(len(delta), -1, -1) @ (across @ delta).flatten(2))
+        return mean_norm(down.expand(len(delta), -1, -1) @ (across.expand(*delta.shape[:2], -1, -1) @ delta).flatten(2))
 
     sizes = (4, 8, 12, 16, 20, 24)
     distances = [torch.stack([distance(delta, size) for size in sizes]).mean() for delta in differences(maps, old_maps)]

@@ -27,8 +27,8 @@ def close(ours, theirs, tolerance=1e-9):
 @pytest.mark.parametrize(
     ("key", "term"),
     [
-        ("mib_ce", lambda z: methods.unbiased_cross_entropy(z, LABELS, 5).mean()),
-        ("mib_kd", lambda z: methods.distillation(z, OLD, methods.from_background(5, 8)).mean()),
+        ("mib_ce", lambda z: methods.unbiased_cross_entropy(z[:, :5], z[:, 5:], LABELS).mean()),
+        ("mib_kd", lambda z: methods.distillation(z[:, :5], z[:, 5:], OLD, torch.tensor([0, 0, 0])).mean()),
         ("plop_ce", lambda z: methods.pseudo_cross_entropy(z, OLD, LABELS, TAU)),
     ],
 )
@@ -100,7 +100,7 @@ def test_moon_from_the_background_is_mib():
 def test_moon_is_indifferent_to_how_a_parent_is_shared_out():
     logits = torch.randn(1, 8, 4, 4).double()
     swapped = logits[:, [0, 1, 7, 3, 4, 2, 6, 5]]
-    close(*(methods.distillation(z, OLD[:1, :, :4, :4], PARENT) for z in (logits, swapped)))
+    close(*(methods.distillation(z[:, :5], z[:, 5:], OLD[:1, :, :4, :4], PARENT[5:]) for z in (logits, swapped)))
 
 
 @pytest.mark.parametrize("name", [name for name, method in methods.METHODS.items() if method.loss])
