@@ -29,7 +29,7 @@ def opened(path: Path) -> Iterator[Any]:
             yield image
     except Image.DecompressionBombError:
         raise too_large from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, IndexError) as error:
         raise InputError(f"{path} cannot be read as an image ({error}): replace or remove it") from None
 
 

@@ -131,11 +131,9 @@ def local_pod(maps: Sequence[Tensor], old_maps: Sequence[Tensor]) -> Tensor:
 
     def distance(delta: Tensor) -> Tensor:
         (down, rows_in_grid), (across, columns_in_grid) = (grid_cells(length, delta) for length in delta.shape[1:3])
-        row_means = across.expand(*delta.shape[:2], -1, -1) @ delta * rows_in_grid.T[..., None]  # (B, h, 7, C)
-        column_means = (down.expand(len(delta), -1, -1) @ delta.flatten(2)).unflatten(
-            2, delta.shape[2:]
-        )  # (B, 7, w, C)
-        return mean_norm(torch.cat([row_means.flatten(1), (column_means * columns_in_grid[..., None]).flatten(1)], 1))
+        row_means = along_rows(across, delta) * rows_in_grid.T[..., None]  # (B, h, 7, C)
+        column_means = along_columns(down, delta) * columns_in_grid[..., None]  # (B, 7, w, C)
+        return mean_norm(torch.cat([row_means.flatten(1), column_means.flatten(1)], 1))
 
     return weigh([distance(delta) for delta in differences(maps, old_maps)], maps, old_maps)
 
@@ -161,7 +159,7 @@ def spatial_distillation(maps: Sequence[Tensor], old_maps: Sequence[Tensor]) -> 
 
     def distance(delta: Tensor, size: int) -> Tensor:
         down, across = (windows(range(-size // 2, n + 1 - size // 2), size, n, delta) for n in delta.shape[1:3])
-        return mean_norm(down.expand(len(delta), -1, -1) @ (across.expand(*delta.shape[:2], -1, -1) @ delta).flatten(2))
+        return mean_norm(along_columns(down, along_rows(across, delta)))
 
     sizes = (4, 8, 12, 16, 20, 24)
     distances = [torch.stack([distance(delta, size) for size in sizes]).mean() for delta in differences(maps, old_maps)]
@@ -190,6 +188,16 @@ def windows(starts: range, size: int, length: int, like: Tensor) -> Tensor:
     first = torch.arange(starts.start, starts.stop, starts.step, device=like.device)
     offset = torch.arange(length, device=like.device) - first[:, None]
     return ((offset >= 0) & (offset < size)).to(like.dtype) / size
+
+
+def along_rows(matrix: Tensor, x: Tensor) -> Tensor:
+    """(n, w) times each row of (B, h, w, C), giving (B, h, n, C). Expanding spares matmul a transposed copy."""
+    return matrix.expand(*x.shape[:2], -1, -1) @ x
+
+
+def along_columns(matrix: Tensor, x: Tensor) -> Tensor:
+    """(n, h) times each column of (B, h, w, C), giving (B, n, w, C)."""
+    return (matrix.expand(len(x), -1, -1) @ x.flatten(2)).unflatten(2, x.shape[2:])
 
 
 def mean_norm(x: Tensor) -> Tensor:

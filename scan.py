@@ -38,7 +38,7 @@ def scan(root: Path, layout: str, plan: Plan, first: int) -> tuple[list[Sample],
             return str(error)
         return Sample(*pair, upright, tuple(facts["size"]), dict(facts["pixels"]), *facts["digests"])
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # Pillow and hashlib release the interpreter's lock
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:  # Pillow and hashlib release the interpreter's lock
         results = [list(pool.map(sample, pairs)) for pairs in splits]
     if fresh != known:
         with suppress(OSError):
@@ -104,7 +104,6 @@ def describe(train: list[Sample], val: list[Sample], plan: Plan, first: int) -> 
         counts = [*count(train, plan, task), *count(val, plan, task)]
         lines += [f"task {task}", row("class", "parent", "train images", "train pixels", "val images", "val pixels")]
         for name in names:
-            lines.append(
-                row(printable(name), printable(plan.parent_of.get(name, "")), *(f"{c[name]:,}" for c in counts))
-            )
+            parent = printable(plan.parent_of.get(name, ""))
+            lines.append(row(printable(name), parent, *(f"{column[name]:,}" for column in counts)))
     return "\n".join(lines)

@@ -139,7 +139,9 @@ def test_a_method_alone_equals_itself_in_company_and_later_runs_share_the_report
 def test_prediction_from_a_checkpoint_alone_is_what_was_scored(trained, tmp_path, name):
     shutil.copy(trained.out / "farm" / name / "task2.pt", tmp_path)
     photos = shutil.copytree(trained.data / "val/images", tmp_path / "photos")
-    save(photos / "sub/odd.JPG", np.zeros((7, 131), np.uint8))
+    sideways = Image.Exif()
+    sideways[274] = 8
+    save(photos / "sub/odd.JPG", np.zeros((131, 7), np.uint8), exif=sideways)
     out = tmp_path / "masks"
     assert run("--predict", photos, "--checkpoint", tmp_path / "task2.pt", "--out", out, "--float32").status == 0
     assert (odd := Image.open(out / "sub/odd.png")).size == (131, 7) and odd.mode == "P"
@@ -307,13 +309,16 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(trained, tmp_path, 
     assert [path.name for path in tmp_path.glob("farm/*/*.pt")] == ["task0.pt"] * (name != "rcil")
 
 
-def test_two_processes(trained, tmp_path):
+def torchrun(*arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    launch += [ROOT / "cleo.py", "--exp", "farm", "--data", trained.data, *TINY, "--float32"]
-    done = shell(*launch, "--method", "all", "--out", tmp_path)
+        meeting = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
+    return shell("-m", "torch.distributed.run", "--nproc-per-node", 2, *meeting, *arguments)
+
+
+def test_two_processes(trained, tmp_path):
+    flags = ["--exp", "farm", "--data", trained.data, *TINY, "--float32", "--method", "all", "--out", tmp_path]
+    done = torchrun(ROOT / "cleo.py", *flags)
     assert done.returncode == 0, done.stderr
     for name in NAMES:
         two, one = results(tmp_path, name), results(trained.out, name)
@@ -322,8 +327,33 @@ def test_two_processes(trained, tmp_path):
             assert [task[key] for task in two["tasks"]] == [task[key] for task in one["tasks"]]
     learn(trained.data, tmp_path / "again", "--float32", "--checkpoint", tmp_path / "farm/rcil/task2.pt")
     assert results(tmp_path / "again", "rcil")["all"] == pytest.approx(results(tmp_path, "rcil")["all"], abs=0.05)
-    two, one = (stored(out / "farm/cleave/task2.pt")["cleave"]["totals"] for out in (tmp_path, trained.out))
-    torch.testing.assert_close(two[:, 0], one[:, 0])
+
+
+def test_thresholds_and_sums_cover_all_processes(trained, tmp_path):
+    """From one checkpoint, passes without training give the same in two processes as in one."""
+    flags = [
+        "--float32",
+        "--lr",
+        0,
+        0,
+        "--checkpoint",
+        trained.out / "farm/cleave/task0.pt",
+        "--method",
+        "plop",
+        "cleave",
+    ]
+    (tmp_path / "spy.py").write_text(
+        f"import sys; sys.path.insert(0, {str(ROOT)!r}); import cleo, methods\n"
+        "real = methods.plop_thresholds\n"
+        "methods.plop_thresholds = lambda counts: [print('counted', int(counts.sum())), real(counts)][1]\n"
+        "cleo.main()"
+    )
+    arguments = [tmp_path / "spy.py", "--exp", "farm", "--data", trained.data, *TINY, *flags, "--out"]
+    printed = [shell(*arguments, tmp_path / "one").stdout, torchrun(*arguments, tmp_path / "two").stdout]
+    one, two = (set(re.findall(r"counted (\d+)", text)) for text in printed)
+    assert one == two and len(one) == 2
+    one, two = (stored(tmp_path / out / "farm/cleave/task2.pt")["cleave"]["totals"] for out in ("one", "two"))
+    torch.testing.assert_close(one, two, rtol=1e-3, atol=1e-2)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
