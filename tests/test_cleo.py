@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 from collections import Counter
+from pathlib import Path
 from urllib.error import URLError
 
 import numpy as np
@@ -362,3 +363,11 @@ def test_every_method_on_cuda(trained, tmp_path):
     for name in NAMES:
         assert results(tmp_path, name)["tasks"][-1]["pixels"] == results(trained.out, name)["tasks"][-1]["pixels"]
         assert predict.Segmenter(tmp_path / "farm" / name / "task2.pt")(trained.data / "val/images/0.png").max() < 6
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="the benchmark needs Linux")
+def test_the_benchmark_prints_a_ratio():
+    done = shell(
+        ROOT / "tools/bench.py", "moon:14", "--backbone", "resnet18", "--crop", 32, "--epochs", 1, "--steps", 1
+    )
+    assert re.search(r"\| moon:14 (\| [\d.]+ ){3}\| \d+% ", done.stdout), done.stderr

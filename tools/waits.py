@@ -68,7 +68,9 @@ def start_up(root: Path, machine: Machine) -> None:
 def scanning(root: Path, machine: Machine) -> None:
     values = list(hierarchy.find("cs_ex1", None, None)[0].values)
     for count, size in ((3000, (2048, 1024)), (3000, (256, 128)), (30_000, (256, 128))):
-        generate(folder := root / f"{count}-{size[0]}", count, size, ".png", values, "cityscapes")
+        generate(folder := root / f"{count}-{size[0]}", count // 2, size, ".png", values, "cityscapes")
+        for part in ("leftImg8bit", "gtFine"):
+            (folder / part / "val").symlink_to("train")
         times = [command("--exp", "cs_ex1", "--data", folder, "--check") for _ in range(2)]
         print(f"--check of {count} pairs of {size}: first {times[0]}; again {times[1]}")
 
@@ -123,7 +125,12 @@ def cleaving(root: Path, machine: Machine, backbone: str = "resnet101", size: tu
     )
 
 
-PARTS = {"start": start_up, "scan": scanning, "load": loading, "cleave": cleaving}
+PARTS: dict[str, Callable[[Path, Machine], None]] = {
+    "start": start_up,
+    "scan": scanning,
+    "load": loading,
+    "cleave": cleaving,
+}
 
 
 def run(parts: list[str], machine: Machine) -> None:
@@ -131,4 +138,4 @@ def run(parts: list[str], machine: Machine) -> None:
         for part in parts:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["XDG_CACHE_HOME"] = folder
-                PARTS[part](Path(folder), machine)  # type: ignore[operator]
+                PARTS[part](Path(folder), machine)
