@@ -18,7 +18,7 @@ else:
     from .hierarchy import InputError, Plan
     from .recipe import Recipe
 
-FORMAT = 1  # of every .pt and .json file of a run; see docs/reference.md
+FORMAT = 1  # of the .pt files, run.json and results.json; see docs/reference.md
 UNREADABLE = (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, KeyError, IndexError)
 Checkpoint = dict[str, Any]
 

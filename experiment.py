@@ -85,7 +85,7 @@ class Experiment:
         checkpoint = checkpoints.pack(name, self.plan, task, self.recipe, network=network)
         if not trains:
             self.machine.say(f"{name}, task {task}: one pass over the images")
-            net = model.frozen(checkpoints.network_of(checkpoint), self.machine.device, self.machine.dtype)
+            net = predict.Segmenter(checkpoint, self.machine).net
             old, started = (previous or {}).get("cleave", {}), time.perf_counter()
             state = cleave.learn(net, old, self.plan, task, self.training, self.recipe, self.machine)
             checkpoint["cleave"], facts["images"] = state

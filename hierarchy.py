@@ -109,13 +109,13 @@ class Plan:
                 raise InputError(f"the checkpoint does not know {name!r}: name it in a task after task {old.last}")
         for name in (name for name in old.paths if name in self.paths):
             was, now = ([node for node in plan.paths[name] if node in old.task_of] for plan in (old, self))
-            if name != BACKGROUND and {*was, BACKGROUND} != {*now, BACKGROUND}:
+            if {*was, BACKGROUND} != {*now, BACKGROUND}:
                 raise InputError(f"{name!r} has moved: the checkpoint has it at {old.paths[name]}. Put it back there")
         # What the new tree leaves out is still in the photos, and stays with the class that had it.
         paths = dict(self.paths)
         for name, leaves in old.owned(old.last).items():
             below = [leaf for leaf in self.leaves if name in self.paths[leaf]]
-            if leaves == [name] != below and len(below) == 1:
+            if leaves == [name] and len(below) == 1 and below != [name]:
                 leaves = [f"{name} (other)"]  # a lone child leaves a remainder, or it would be no split
             paths |= {leaf: [*self.paths.get(name, []), leaf] for leaf in leaves if leaf not in paths}
         return replace(self, tasks=old.tasks + self.tasks[len(old.tasks) :], paths=paths)

@@ -12,6 +12,7 @@ else:
     from .hierarchy import InputError
 
 PHOTO_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+VAL_NAMES = ("val", "valid", "validation")  # what tools call the validation split
 Files = dict[str, Path]  # by name: the path inside their folder, less the ending
 Splits = list[tuple[Files, Files]]  # photos and masks, for training and then, if there is any, for validation
 
@@ -61,7 +62,7 @@ def voc(root: Path, problems: list[str]) -> Splits:
     lists = {name.lower(): path for name, path in files(root / "ImageSets/Segmentation", problems, ".txt").items()}
     if lists.keys() <= {"default"}:
         return [(photos, masks)]
-    val_list = next((lists[name] for name in ("val", "valid", "validation") if name in lists), None)
+    val_list = next((lists[name] for name in VAL_NAMES if name in lists), None)
     if "train" not in lists or val_list is None:
         raise InputError(f"{root}/ImageSets/Segmentation needs the lists train.txt and val.txt, one name a line")
     # The augmented list is in no official archive. It is all that has a mask, less the validation images.
@@ -76,7 +77,7 @@ def voc(root: Path, problems: list[str]) -> Splits:
 
 def own(root: Path, problems: list[str]) -> Splits:
     """{train,val}/{images,masks}, or Roboflow's x.jpg beside x_mask.png, or a VOC-like export."""
-    folders = [root / name for name in ("train", "val", "valid", "validation") if (root / name).is_dir()][:2]
+    folders = [root / name for name in ("train", *VAL_NAMES) if (root / name).is_dir()][:2]
     if any(root.glob("task-*-annotation-*")) or any(root.glob("*/*/task-*-annotation-*")):
         raise InputError(
             f"{root} holds Label Studio's brush export, one opacity image per region. Merge each photo's regions "

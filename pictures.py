@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 if TYPE_CHECKING or not __package__:
     import files
@@ -123,7 +123,7 @@ def chart(curves: dict[str, dict[int, float | None]], plan: Plan, order: list[st
         draw.text((55, point(0, level)[1]), str(level), "black", FONT, "rm")
     for task in range(plan.last + 1):
         draw.text((point(task, 0)[0], 420), f"task {task}", "black", FONT, "mm")
-    colours = np.array([list(bytes.fromhex(CURVES[order.index(name) % len(CURVES)][1:])) for name in curves])
+    colours = np.array([ImageColor.getrgb(CURVES[order.index(name) % len(CURVES)]) for name in curves])
     for curve, colour in zip(curves.values(), map(tuple, colours.tolist()), strict=True):
         points = [point(task, miou) for task, miou in curve.items() if miou is not None]
         if len(points) == 1:

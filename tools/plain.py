@@ -73,13 +73,18 @@ def rcil(maps: Sequence[Tensor], old_maps: Sequence[Tensor], labels: Tensor) -> 
     deltas = [new - old for new, old in squares(maps, old_maps)]
     spatial = [torch.stack([norm(F.avg_pool2d(x, k, 1, k // 2)) for k in range(4, 25, 4)]).mean() for x in deltas]
     channel = [norm(F.avg_pool2d(x.permute(0, 2, 1, 3), (3, 1), 1, (1, 0))) for x in deltas[:-1]]
-    mib = moon(maps[-1], old_maps[-1], labels, methods.from_background(known, total).to(labels.device), 100)
+    mib = moon(maps[-1], old_maps[-1], labels, methods.from_background(known, total, labels.device), 100)
     return mib + distil(spatial, known, total) + distil(channel, known, total)
+
+
+def use_default_layout(net: model.DeepLab) -> None:
+    """Undo the channels-last layout that the network gives its input."""
+    net.stem.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
 
 
 def fit(net: model.DeepLab, name: str, parents: list[int], crops: data.Crops, on: machine.Machine) -> Iterator[None]:
     """One incremental task, yielding after each epoch."""
-    net.stem.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    use_default_layout(net)
     teacher = copy.deepcopy(net).eval().to(on.device)
     parent = train.grow(net, methods.METHODS[name], parents).to(on.device)
     thresholds = torch.full((len(parents),), 0.01, device=on.device)  # their values do not change the time

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-import checkpoints, cleave, cleo, data, hierarchy, model, predict, recipe, scan
+import checkpoints, cleave, cleo, data, hierarchy, model, plain, predict, recipe, scan
 from machine import Machine
 
 
@@ -98,15 +98,15 @@ def cleaving(root: Path, machine: Machine, backbone: str = "resnet101", size: tu
         checkpoints.pack("moon", plan, 0, settings, network=net.state_dict()),
         model.frozen(net, machine.device, machine.dtype),
     )
-    net.eval().requires_grad_(False).to(machine.device).stem.register_forward_pre_hook(lambda _, x: x[0].contiguous())
-    plain = timed(lambda: [net(image)[-1].shape for image, _ in machine.load(wholes)])
+    plain.use_default_layout(net.eval().requires_grad_(False).to(machine.device))
+    slow = timed(lambda: [net(image)[-1].shape for image, _ in machine.load(wholes)])
     with machine.autocast():
         ours = timed(lambda: [fast(image)[-1].shape for image, _ in machine.load(wholes)])
     learn = partial(cleave.learn, fast, plan=plan, samples=samples, recipe=settings, machine=machine)
     state = learn({}, task=0)[0]
     for title, old in (("task 0's photos", state), ("other photos", {})):
         seconds = timed(partial(learn, old, task=1))
-        print(f"{backbone}, split on {title}: {seconds / plain:.2f} plain forward passes, {seconds / ours:.2f} of ours")
+        print(f"{backbone}, split on {title}: {seconds / slow:.2f} plain forward passes, {seconds / ours:.2f} of ours")
     split = checkpoints.pack("cleave", plan, 1, settings, network=bare["network"], cleave=learn(state, task=1)[0])
     seconds = timed(partial(checkpoints.save, root / "cleave.pt", split))
     checkpoints.save(root / "bare.pt", bare)
