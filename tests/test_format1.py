@@ -1,0 +1,36 @@
+"""Files of format 1 still open, predict the same masks and resume."""
+
+import json
+
+import format1
+import pytest
+import torch
+from conftest import learn, results, stored
+
+from machine import Machine
+from predict import Segmenter
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    root = tmp_path_factory.mktemp("format1")
+    return root, format1.unpack(root)
+
+
+@pytest.mark.parametrize("name", ["moon/task1.pt", "rcil/task2.pt", "cleave/task1.pt"])
+def test_the_same_masks(old, name):
+    root, expected = old
+    labels = Segmenter(root / "runs/farm" / name, Machine("cpu", float32=True))(root / "data/val/images/0.png")
+    assert (labels != expected["masks"][name].numpy()).sum() <= 2  # another CPU may round a tie the other way
+
+
+def test_a_half_finished_run_goes_on(old):
+    root, expected = old
+    runs, before = root / "runs", json.loads((root / "runs/farm/rcil/results.json").read_text())
+    printed = learn(root / "data", runs, "--epochs", 2, "--float32", "--method", "moon", "cleave", "rcil")
+    assert "1 of 2 epochs are done" in printed and printed.count("images/s") == 1
+    weight = stored(runs / "farm/moon/task2.pt")["network"]["classifier.weight"]
+    torch.testing.assert_close(weight, expected["moon"], rtol=1e-3, atol=1e-4)
+    totals = stored(runs / "farm/cleave/task2.pt")["cleave"]["totals"]
+    torch.testing.assert_close(totals[-1].float(), expected["cleave"], rtol=1e-3, atol=1e-2)
+    assert results(runs, "rcil") == before and f"{before['all']:.2f}" in printed
