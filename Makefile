@@ -4,15 +4,15 @@ BIN = .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/installed
-	$(BIN)/python cleo.py --exp demo --method finetune moon
+	$(BIN)/python cleo.py --exp demo --method finetune moon cleave
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy *.py tools/*.py
+	$(BIN)/mypy
 
 bench: .venv/installed
 	$(BIN)/python tools/bench.py

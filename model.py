@@ -1,8 +1,7 @@
-"""DeepLabV3 at output stride 16 from torchvision's parts, with a classifier that grows and RCIL's branches."""
+"""DeepLabV3 at output stride 16, with a classifier that grows and RCIL's branches. Needs only torch and torchvision."""
 
 import copy
-from itertools import pairwise, product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torchvision
@@ -11,13 +10,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torchvision.models.resnet import Bottleneck
 from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
-if TYPE_CHECKING or not __package__:
-    import layers, methods
-else:
-    from . import layers, methods
-
-TILE = 240  # a 22-megapixel photo has 11 GB of logits at 124 classes, so they are never enlarged at once
-Refinement = tuple[int, Tensor, Tensor]  # a class, the classes (C,) that replace it, and their scores (C, h, w)
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 
 
 class DeepLab(nn.Module):
@@ -41,14 +34,16 @@ class DeepLab(nn.Module):
         aspp: Any = head[0]
         aspp.project[-1] = nn.Identity()  # no dropout: it would add noise to the maps that are distilled
         self.classifier: Any = classifier
-        layers.speed_up(self, aspp)
         self.widths = [width // 8, width // 4, width // 2, width, classifier.in_channels]  # of the first five maps
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """images: (B, H, W, 3) uint8. Returns the six `maps` of methods.py; the last is the logits at stride 16."""
-        normalised = zip(images.unbind(-1), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), strict=True)
-        x = torch.stack([(plane / 255 - mean) / std for plane, mean, std in normalised], -1).permute(0, 3, 1, 2)
-        x, maps = self.stem(x), []
+        """images: (B, H, W, 3), from 0 to 255.
+
+        Returns six maps (B, C, h, w): the four stages before their last ReLU, the head's features, and the logits.
+        """
+        planes = [(plane / 255 - mean) / std for plane, mean, std in zip(images.unbind(-1), MEAN, STD, strict=True)]
+        x = self.stem(torch.stack(planes, -1).permute(0, 3, 1, 2))
+        maps = []
         for *blocks, last in self.stages:
             for block in blocks:
                 x = block(x)
@@ -60,7 +55,8 @@ class DeepLab(nn.Module):
 
     def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
         """weight: (N, 256, 1, 1), bias: (N,)"""
-        self.classifier.weight, self.classifier.bias = nn.Parameter(weight.detach()), nn.Parameter(bias.detach())
+        self.classifier.weight = nn.Parameter(weight.detach())
+        self.classifier.bias = nn.Parameter(bias.detach())
         self.classifier.out_channels = len(bias)
 
     def add_branches(self) -> None:
@@ -104,68 +100,13 @@ class Branches(nn.Module):
 
     def mean(self) -> nn.Conv2d:
         """One convolution that computes what this module does in eval mode."""
-        a, b = (fold(copy.deepcopy(branch).eval())[0] for branch in (self.a, self.b))
-        a.weight.data, a.bias.data = (a.weight.data + b.weight.data) / 2, (a.bias.data + b.bias.data) / 2
+        a, b = fused(self.a), fused(self.b)
+        a.weight.data = (a.weight.data + b.weight.data) / 2
+        a.bias.data = (a.bias.data + b.bias.data) / 2
         return a
 
 
-def fold(module: Any) -> Any:
-    """Fold branches and batch norms into plain convolutions, in place. `module` must be in eval mode."""
-    if isinstance(module, Branches):
-        return module.mean()
-    for name, child in list(module.named_children()):
-        setattr(module, name, fold(child))
-    for (name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
-        if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-            setattr(module, name, fuse_conv_bn_eval(conv, norm))
-            setattr(module, norm_name, nn.Identity())
-    return module
-
-
-def frozen(net: DeepLab, device: torch.device, dtype: torch.dtype) -> DeepLab:
-    """A copy for inference alone: folded, and with weights already in the `dtype` that autocast would give them."""
-    net = fold(copy.deepcopy(net).eval()).requires_grad_(False).to(device, memory_format=torch.channels_last)
-    for part in (net.stem, net.stages, net.head):
-        part.to(dtype)
-    return net
-
-
-def restore(backbone: str, state: dict[str, Tensor]) -> DeepLab:
-    """Rebuild a network from its state dict, which also tells the number of classes and the state of its branches."""
-    with torch.device("meta"):  # skips the random initialisation
-        net = DeepLab(backbone, len(state["classifier.bias"]))
-        if has_branches(state):
-            net.add_branches()
-        if "stages.0.0.conv2.a.0.bias" in state:
-            net.merge_branches()
-    net.to_empty(device="cpu").load_state_dict(state)
-    return net
-
-
-def has_branches(state: dict[str, Tensor]) -> bool:
-    return "stages.0.0.conv2.a.0.weight" in state
-
-
-def label(logits: Tensor, size: tuple[int, ...], refinements: list[Refinement]) -> Tensor:
-    """Each pixel's class (H, W) uint8, from logits (1, N, h, w) enlarged to `size`, then refined in order."""
-    labels = torch.empty(size, dtype=torch.uint8, device=logits.device)
-    classes = torch.arange(logits.shape[1], device=logits.device)
-    for top, left in product(range(0, size[0], TILE), range(0, size[1], TILE)):
-        where = slice(top, top + TILE), slice(left, left + TILE)
-        best = winners(classes, logits[0], size, *where)
-        for root, members, scores in refinements:
-            if (inside := best == root).any():
-                best = torch.where(inside, winners(members, scores, size, *where), best)
-        labels[where] = best
-    return labels
-
-
-def winners(classes: Tensor, scores: Tensor, size: tuple[int, ...], rows: slice, columns: slice) -> Tensor:
-    """The best of `classes` (C,) in one tile of their `scores` (C, h, w) enlarged to `size`. Returns uint8."""
-    part, down, across = methods.tile(scores, size, rows, columns)
-    # Interpolation stays between its inputs. So a class whose best is below another's worst wins nowhere.
-    rivals = ~(part.amax((1, 2)) < part.amin((1, 2)).max())
-    enlarged = down @ (part[rivals] @ across)
-    # An argmax made of arithmetic, which a CPU runs several times faster: 1 where a class is best, else 0.
-    best = enlarged.sub_(enlarged.amax(0)).sign_().add_(1)
-    return (255 - best.mul_(255 - classes[rivals, None, None].to(best)).amax(0)).to(torch.uint8)
+def fused(branch: nn.Sequential) -> Any:
+    """A branch as one new convolution. A branch that was merged before has no batch norm."""
+    layers: Any = copy.deepcopy(branch).eval()
+    return fuse_conv_bn_eval(*layers) if len(layers) == 2 else layers[0]

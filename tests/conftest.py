@@ -2,6 +2,7 @@
 
 import io
 import json
+import socket
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -13,23 +14,10 @@ import pytest
 import torch
 from PIL import Image
 
-import cleo
+from cleo_seg import cleo, layouts, scan
 
 ROOT = Path(__file__).parents[1]
-TINY = [
-    "--backbone",
-    "resnet18",
-    "--weights",
-    "none",
-    "--epochs",
-    1,
-    "--batch-size",
-    4,
-    "--crop",
-    32,
-    "--device",
-    "cpu",
-]
+TINY = "--backbone resnet18 --weights none --epochs 1 --batch-size 4 --crop 32 --device cpu".split()
 FARM = {
     "classes": {"background": 0, "animal": {"cow": 1, "sheep": 2}, "vehicle": {"car": 3, "bus": 4, "bicycle": 5}},
     "ignore": [255],
@@ -75,6 +63,21 @@ def shell(*arguments, **options):
     )
 
 
+def torchrun(*arguments, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        meeting = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
+    return shell("-m", "torch.distributed.run", "--nproc-per-node", 2, *meeting, *arguments, **options)
+
+
+def samples_in(root, plan):
+    """The samples for training and for validation, which must have no problems."""
+    found = layouts.find(root)
+    splits = scan.Scan(root, found, own_data=True).samples(plan.scoring_labels(plan.last), None)
+    assert not found.problems
+    return splits
+
+
 def results(out, method, exp="farm"):
     return json.loads((out / exp / method / "results.json").read_text())
 
@@ -90,6 +93,11 @@ def same(a, b):
     if isinstance(a, list):
         return len(a) == len(b) and all(map(same, a, b))
     return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
+
+
+def learned(path):
+    """What a checkpoint has learned, without how long it took and where."""
+    return {key: value for key, value in stored(path).items() if key not in ("facts", "origin")}
 
 
 def save(path, image, **options):

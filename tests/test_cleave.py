@@ -1,127 +1,197 @@
-"""Cleave's exact properties, on a small network that has learned the farm's task 0."""
+"""cleave.py on other people's networks."""
 
-import numpy as np
+import copy
+import io
+from types import SimpleNamespace
+
+import onnxruntime
 import pytest
 import torch
-from conftest import FARM, make_farm, same
-from PIL import Image
+from torch import nn
+from torchvision.models import segmentation
+from torchvision.models._utils import IntermediateLayerGetter
+from torchvision.models.resnet import BasicBlock, ResNet
 
-import checkpoints, cleave, data, hierarchy, methods, model, predict, scan, train
-from machine import Machine
-from recipe import Recipe
+from cleo_seg import cleave
+from cleo_seg.cleave import Cleave
 
-RECIPE, MACHINE = Recipe("resnet18", "none", 30, 6, 48, (0.03, 0.03)), Machine("cpu")
-TREE = FARM["classes"] | {"vehicle": {"motor": {"car": 3, "bus": 4}, "bicycle": 5}}
+from conftest import blocks, same
 
-
-def plan_with(*later, first=("animal", "vehicle")):
-    return hierarchy.parse("x", FARM | {"classes": TREE, "experiments": {"x": [list(first), *later]}})
+CLASSES = ["a", "b", "c"]
 
 
-def samples_in(root):
-    return scan.scan(root, "own", plan_with(), 0)[0]
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relu = nn.ReLU(inplace=True)
+        self.down = nn.ModuleList(nn.Sequential(nn.Conv2d(a, b, 3, s, 1), nn.BatchNorm2d(b)) for a, b, s in self.STEPS)
+        self.up = nn.ModuleList([nn.Conv2d(32 + 16, 16, 3, padding=1), nn.Conv2d(16 + 8, 3, 1)])
+
+    STEPS = ((3, 8, 1), (8, 16, 2), (16, 32, 2))
+
+    def forward(self, x):
+        skips = []
+        for layer in self.down:
+            skips.append(x := self.relu(layer(x)))
+        for layer, skip in zip(self.up, skips[1::-1], strict=True):
+            x = layer(torch.cat([cleave.resize(x, skip.shape[2:]), skip], 1))
+        return x
 
 
-def go(net, plan, samples, state=None, first=0):
-    for task in range(first, plan.last + 1):
-        state = cleave.learn(net, state or {}, plan, task, samples, RECIPE, MACHINE)[0]
-    return state
+def backbone(**outputs):
+    """A shallow one, as exporting takes a second a layer."""
+    return IntermediateLayerGetter(ResNet(BasicBlock, [1, 1, 1, 1]), outputs)
 
 
-class World:
-    def __init__(self, root):
-        self.root, self.samples = root, samples_in(make_farm(root, val=4))
-        torch.manual_seed(0)
-        self.trained = model.DeepLab("resnet18", 3)
-        crops = data.Crops(self.samples, plan_with().table(0), RECIPE, 0)
-        list(train.fit(self.trained, methods.METHODS["cleave"], None, crops, MACHINE))
-        self.net = model.frozen(self.trained, MACHINE.device, MACHINE.dtype)
-        self.state = go(self.net, plan_with(), self.samples)
-        self.truth = np.stack([Image.open(root / f"val/masks/{index}.png") for index in range(4)])
-
-    def split(self, plan, samples=None):
-        return go(self.net, plan, samples or self.samples, self.state, 1)
-
-    def names(self, plan, state):
-        """The predicted class name of each validation pixel."""
-        learned = {"network": self.trained.state_dict(), "cleave": state}
-        segmenter = predict.Segmenter(checkpoints.pack("cleave", plan, plan.last, RECIPE, **learned), MACHINE)
-        return np.array(segmenter.classes)[np.stack([segmenter(self.root / f"val/images/{i}.png") for i in range(4)])]
-
-    def right(self, plan, names):
-        """The share of right pixels among those whose task-0 class the network gets right."""
-        first, last = (
-            np.array(plan.channels(t) + [""] * 256)[np.vectorize(plan.table(t).get)(self.truth)] for t in (0, plan.last)
-        )
-        return (names == last)[(self.names(plan_with(), self.state) == first) & (first != "background")].mean()
+NETS = {
+    "deeplabv3": lambda: segmentation.DeepLabV3(backbone(layer3="out"), segmentation.deeplabv3.DeepLabHead(256, 3)),
+    "fcn": lambda: segmentation.FCN(backbone(layer2="out"), segmentation.fcn.FCNHead(128, 3)),
+    "lraspp": lambda: segmentation.LRASPP(backbone(layer1="low", layer2="high"), 64, 128, 3),
+    "unet": UNet,
+}
 
 
-@pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    return World(tmp_path_factory.mktemp("world"))
+def scenes(seeds, grid=(3, 4)):
+    """Photos (3, H, W), and masks of the blocks with value 4."""
+    pairs = [blocks(range(6), seed, grid, 20) for seed in seeds]
+    return [torch.from_numpy(x).movedim(2, 0) / 128 - 1 for x, _ in pairs], [torch.from_numpy(y == 4) for _, y in pairs]
 
 
-def test_splits_are_learned_in_any_order_and_merge_back_exactly(world):
-    before = world.names(plan_with(), world.state)
-    orders = [(["cow", "car"], ["bus"]), (["bus"], ["car"], ["cow"]), (["motor"], ["cow"], ["bus", "car"])]
-    plans = [plan_with(*order) for order in orders]
-    predictions = [world.names(plan, world.split(plan)) for plan in plans]
-    assert all((names == predictions[0]).all() for names in predictions)  # so the emptied `motor` is never predicted
-    assert (np.vectorize(plans[0].class_of)(predictions[0], 0) == before).all()
-    assert world.right(plans[0], predictions[0]) > 0.85
+def untrained(name):
+    """Random weights, but batch norm that has seen the scenes, so that the logits vary."""
+    torch.manual_seed(0)
+    net = NETS[name]()
+    for module in net.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = None
+    with torch.no_grad():
+        net(torch.stack(scenes(range(8))[0]))
+    return net
 
 
-def test_subtraction_gives_the_remainders_own_sums(world):
-    remainder = world.split(plan_with(["car"], ["bus"]))["totals"][2]
-    torch.testing.assert_close(remainder, world.split(plan_with(["bicycle"]))["totals"][3], rtol=1e-9, atol=1e-9)
+def taught(net, **options):
+    model = Cleave(net, CLASSES, **options)
+    model.survey(iter(scenes(range(10, 16))[0]))
+    model.found = model.add("new", *scenes(range(4)))
+    return model
 
 
-def test_nothing_stored_tells_unnamed_siblings_apart(world, tmp_path):
-    swapped = samples_in(make_farm(tmp_path, relabel=lambda mask: mask ^ np.isin(mask, (4, 5))))
-    plan = plan_with(["cow", "car"])
-    assert same(go(world.net, plan, swapped), world.split(plan))
+@pytest.fixture(scope="module", params=NETS)
+def model(request):
+    return taught(untrained(request.param))
 
 
-def test_other_photos_get_their_own_survey_and_leave_earlier_cuts_alone(world, tmp_path):
-    others, earlier = samples_in(make_farm(tmp_path, train=8, seed=5)), plan_with(["cow"])
-    plan, state = plan_with(["cow"], ["motor"], ["car", "bus"]), world.split(earlier)
-    grown = go(world.net, plan, others, state, 2)
-    assert not grown["labelled"] and same(grown["cuts"][:1], state["cuts"])
-    names = world.names(plan, grown)
-    assert (np.vectorize(plan.class_of)(names, 1) == world.names(earlier, state)).all()
-    assert world.right(plan, names) > 0.8 and "motor" not in names
+BATCH = torch.stack(scenes(range(20, 23), (4, 5))[0])
 
 
-def test_a_part_of_task_0s_photos_is_not_subtracted(world):
-    assert world.split(plan_with(["cow"]))["labelled"]
-    assert not world.split(plan_with(["cow"]), world.samples[:-1])["labelled"]
+def test_a_pixel_keeps_its_label_or_gets_the_new_class(model):
+    output = copy.deepcopy(model.net).eval()(BATCH)
+    logits = output["out"] if isinstance(output, dict) else output
+    before, after = logits.argmax(1), model(BATCH).argmax(1)
+    parents = torch.tensor([CLASSES.index(name) for name in model.found.parents])
+    assert ((after == before) | ((after == 3) & torch.isin(before, parents))).all() and 0 < (
+        after == 3
+    ).float().mean() < 1
+    p = model.probabilities(BATCH)
+    torch.testing.assert_close(p[:, parents].sum(1) + p[:, 3], logits.softmax(1)[:, parents].sum(1))
 
 
-def test_split_from_background_and_classes_with_few_or_no_pixels(world, tmp_path):
-    def speck(mask):
-        mask[tuple(np.argwhere(mask == 0)[0])] = 6
-        return mask
-
-    entry = FARM | {
-        "classes": TREE | {"bird": 6, "ghost": 7},
-        "experiments": {"x": [["animal", "vehicle"], ["bird", "ghost"]]},
-    }
-    plan = hierarchy.parse("x", entry)
-    state = go(world.net, plan, scan.scan(make_farm(tmp_path, relabel=speck), "own", plan, 0)[0])
-    (cut,) = state["cuts"]
-    assert state["totals"][3, 0] == 6 and cut["members"].tolist() == [0, 3] and cut["weight"].isfinite().all()
-    names = world.names(plan, state)
-    assert (names == "bird").sum() < (names == "background").sum() / 4 and "ghost" not in names
+def test_the_network_is_untouched(model):
+    net = model.net
+    next(net.children()).eval()
+    modes, state = [each.training for each in net.modules()], copy.deepcopy(net.state_dict())
+    again = taught(net).train().eval()
+    again(BATCH)
+    with pytest.raises(RuntimeError):
+        again(BATCH[:, :2])
+    assert modes == [each.training for each in net.modules()] and same(state, net.state_dict())
+    assert not any(each._forward_hooks for each in net.modules()) and all(p.requires_grad for p in net.parameters())
 
 
-def test_resnet101_with_124_classes_stays_under_100_mb(world, tmp_path):
-    plan = hierarchy.find("mv_ex1", None, None)[0]
-    root = make_farm(
-        tmp_path, train=2, val=0, relabel=lambda mask: np.arange(mask.size).reshape(mask.shape) // 24 % 124
-    )
-    net = model.frozen(model.DeepLab("resnet101", 66), MACHINE.device, MACHINE.dtype)
-    state = go(net, plan, scan.scan(root, "own", plan, 0)[0])
-    checkpoints.save(tmp_path / "state.pt", state)
-    assert (tmp_path / "state.pt").stat().st_size < 100e6
-    assert sum(len(cut["members"]) for cut in state["cuts"]) == 68
-    assert all(cut["weight"].isfinite().all() for cut in state["cuts"])
+def test_more_photos_equal_all_at_once_and_remove_undoes(model):
+    other, (photos, masks) = Cleave(model.net, CLASSES), scenes(range(4))
+    other.survey(scenes(range(10, 16))[0])
+    other.add("new", photos[:1], masks[:1])
+    other.add("later", photos, [mask.flip(0) for mask in masks])
+    other.add("new", photos[1:], masks[1:])
+    assert other.classes == [*CLASSES, "new", "later"]
+    other.remove("later")
+    assert torch.equal(other(BATCH), model(BATCH))
+    other.remove("new")
+    assert torch.equal(other(BATCH), Cleave(model.net, CLASSES)(BATCH))
+
+
+def test_save_and_load(model):
+    torch.save(model.state_dict(), file := io.BytesIO())
+    fresh = Cleave(model.net, CLASSES)
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert fresh.classes == model.classes and torch.equal(fresh(BATCH), model(BATCH))
+    assert same(fresh.memory(), model.memory())
+
+
+def test_exports_give_the_same_labels_at_another_size(model, tmp_path):
+    example, sizes = (torch.rand(2, 3, 131, 97),), (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
+    program = torch.export.export(model, example, dynamic_shapes=sizes)
+    torch.export.save(program, tmp_path / "model.pt2")
+    source = (model, example) if isinstance(model.net, UNet) else (program, ())  # the second is quicker
+    torch.onnx.export(*source, tmp_path / "model.onnx", dynamic_shapes=sizes, input_names=["images"])
+    (from_onnx,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": BATCH.numpy()})
+    for scores in (torch.export.load(tmp_path / "model.pt2").module()(BATCH), torch.from_numpy(from_onnx)):
+        assert (scores.argmax(1) == model(BATCH).argmax(1)).float().mean() > 0.999
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_has_the_new_class():
+    model = taught(untrained("unet").eval().requires_grad_(False))
+    assert torch.equal(torch.jit.trace(model, BATCH)(BATCH.flip(0)).argmax(1), model(BATCH.flip(0)).argmax(1))
+
+
+def test_the_class_is_learned_also_with_named_layers_or_an_encoder():
+    truth = torch.stack(scenes(range(20, 23), (4, 5))[1])
+    for options in ({}, {"layers": ["down.1", "down.2"]}, {"encoder": nn.Conv2d(3, 600, 4, 4)}):
+        model = taught(untrained("unet"), **options)
+        said = model(BATCH).argmax(1) == 3
+        assert (said & truth).sum() / (said | truth).sum() > 0.6
+        assert all(words in str(model.found) for words in ("is split from", "left out", "of the surveyed"))
+
+
+def test_logits_in_an_object_at_a_coarser_stride_with_ties():
+    class Wrapped(UNet):
+        def forward(self, x):
+            return SimpleNamespace(logits=super().forward(x)[..., ::4, ::4] * 0)
+
+    model = taught(Wrapped())
+    assert model(BATCH).shape == (3, 4, 80, 100) and set(model(BATCH).argmax(1).unique().tolist()) == {0, 3}
+
+
+def test_what_is_refused_leaves_the_model_as_it_was():
+    model, (photos, masks) = taught(untrained("unet")), scenes(range(2))
+    unused = next(name for name in CLASSES if name not in model.found.parents)
+    before = model(BATCH)
+    for arguments, words in (
+        (("x", photos, masks, unused), "It calls them"),
+        (("x", photos, masks, "z"), "none of"),
+        (("a", photos, masks), "already"),
+        (("x", photos, [mask * 7 for mask in masks]), r"not \[0, 7\]"),
+        (("x", photos, [mask * 0 for mask in masks]), "no mask shows"),
+        (("x", photos, [mask.T for mask in masks]), "has a mask of"),
+        (("x", photos, masks[:1]), "shorter"),
+        (("x", [], []), "no photos"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            model.add(*arguments)
+    assert torch.equal(model(BATCH), before)
+    with pytest.raises(ValueError, match="give a survey"):
+        Cleave(model.net, CLASSES).add("x", photos, [torch.ones_like(mask) for mask in masks])
+    with pytest.raises(ValueError, match="with 2 classes"):
+        Cleave(model.net, CLASSES[:2]).survey(photos)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_thinned_sample_stands_for_the_same_pixels(seed):
+    torch.manual_seed(seed)
+    label = torch.randint(6, (3000,)).square() // 7
+    zeros = torch.zeros_like(label)
+    thin = cleave.Cells(torch.arange(3000)[:, None], label, zeros, zeros + 2.0, zeros, zeros).thinned(100 + 500 * seed)
+    assert len(thin.x.unique()) == len(thin.x) <= 100 + 500 * seed
+    torch.testing.assert_close(thin.label.bincount(thin.pixels), 2.0 * label.bincount(), rtol=1e-4, atol=0)

@@ -1,15 +1,19 @@
 """Files as datasets, cameras and annotation tools supply them."""
 
 import json
+import multiprocessing
 import shutil
+import struct
 
 import numpy as np
 import pytest
-from conftest import COLOURS, FARM, ROOT, blocks, refusal, run, save
 from PIL import Image
 
-import data, hierarchy, images, scan
-from recipe import Recipe
+from cleo_seg import cache, data, dataset, hierarchy, layouts, scan
+from cleo_seg.data import Recipe
+from cleo_seg.machine import Machine
+
+from conftest import COLOURS, FARM, ROOT, blocks, refusal, run, samples_in, save
 
 PHOTO, MASK = blocks([0, 1, 2, 3, 4, 5, 255], 0)
 HEX = ["#" + bytes(colour).hex().upper() for colour in COLOURS]
@@ -33,9 +37,8 @@ def palette(mask, colours=COLOURS):
 def read(root, entry=FARM):
     """The first training pair as the network gets it, and the numbers of pairs."""
     plan = hierarchy.parse("farm", entry)
-    train, val, problems = scan.scan(root, "own", plan, 0)
-    assert not problems
-    return *data.Wholes(train, plan.table(2), Recipe(), "whole")[0], (len(train), len(val))
+    train, val = samples_in(root, plan)
+    return *data.Wholes(train, plan.scoring_labels(2), Recipe(), "whole")[0], (len(train), len(val))
 
 
 @pytest.mark.parametrize(
@@ -61,9 +64,9 @@ def test_every_kind_of_mask_gives_the_same_labels(tmp_path, mask, entry):
 
 @pytest.mark.parametrize("mask", [MASK == 1, palette((MASK == 1).astype(np.uint8), COLOURS[:2])])
 def test_one_bit_masks(tmp_path, mask):
-    save(tmp_path / "a.png", mask)
-    table = {0: 0, 1: 7, 255: 255}
-    assert (images.to_labels(images.read_mask(tmp_path / "a.png", table, True), table) == 7 * (MASK == 1)).all()
+    save(tmp_path / "train/images/a.png", PHOTO)
+    save(tmp_path / "train/masks/a.png", mask)
+    assert (read(tmp_path)[1] == 3 * (MASK == 1)).all()
 
 
 GREY = PHOTO[..., 0]
@@ -129,7 +132,7 @@ def test_exports_of_annotation_tools(tmp_path, photos, masks, lists, counts):
     [
         ("task-1-annotation-1-by-1-tag-bus-0.png", "farm", "Label Studio"),
         ("SegmentationClass/a.png", "farm", "add its photos"),
-        ("a.png", "farm", "train/images"),
+        ("a.png", "farm", "only a.png, hierarchy.json"),
         ("training/v1.2/labels/a.png", "mv_ex1", "training/v2.0/labels"),
         ("training/labels/a.png", "mv_ex1", "v2.0"),
         ("a.png", "cs_ex1", "leftImg8bit_trainvaltest.zip"),
@@ -160,7 +163,7 @@ def test_check_lists_all_problems_and_a_run_a_few(farm, tmp_path):
     (farm / "train/masks/5.png").unlink()
     result = run("--exp", "farm", "--data", farm, "--check", "--out", tmp_path / "out")
     for problem in (
-        *("2.png holds the undeclared value 77", "1.png is not a grey", "0.png has transparent", "0.png is a colour"),
+        *("2.png holds the undeclared value 77", "1.png is a JPEG mask", "0.png has transparent", "0.png is a colour"),
         *("1.png is 48x64", "2.png is over the limit", "alone.png has no photo", "3.png have the same name"),
         "optimised.png has a palette whose indices and greys",
         *("4.png cannot be read", "5.png has no mask", "task 2 has no training pixel"),
@@ -185,7 +188,7 @@ def test_crops_keep_photo_and_labels_aligned(tmp_path, scale, side):
     photo, mask = blocks(range(6), 0, side=side)
     save(tmp_path / "train/images/a.jpg", photo, quality=100, subsampling=0)
     save(tmp_path / "train/masks/a.png", mask)
-    samples = scan.scan(tmp_path, "own", hierarchy.parse("farm", FARM), 0)[0]
+    samples = samples_in(tmp_path, hierarchy.parse("farm", FARM))[0]
     crops = data.Crops(samples, {value: value for value in range(6)}, Recipe(crop=64, scale=scale), 0)
     (batch,) = crops.batches(range(1), 0, 1)
     assert len({crops[key][0].tobytes() for key in batch}) > 4  # one image fills the batch, drawn anew each time
@@ -199,7 +202,8 @@ def test_real_voc_files():
     root = ROOT.parent / "shared/datasets/voc_sample"
     if not root.exists():
         pytest.skip("no sample of real VOC files beside the checkout")
-    train, val, _ = scan.scan(root, "voc", hierarchy.find("voc_ex1", None, None)[0], 0)
+    table = hierarchy.find("voc_ex1", None, None)[0].scoring_labels(0)
+    train, val = scan.Scan(root, layouts.find(root, "voc"), own_data=False).samples(table, None)
     assert [sorted(sample.pixels) for sample in train + val] == [
         [0, 1, 15, 255],
         [0, 20, 255],
@@ -207,3 +211,94 @@ def test_real_voc_files():
         [0, 19, 255],
     ]
     assert train[0].size == (500, 281)
+
+
+def test_a_mistyped_exif_tag_does_not_stop_a_photo_from_turning(tmp_path):
+    tags = struct.pack("<HHIHH", 274, 3, 1, 6, 0) + struct.pack("<HHI4s", 282, 2, 3, b"72")  # a resolution as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    save(tmp_path / "train/images/a.jpg", np.rot90(PHOTO), exif=exif, quality=100, subsampling=0)
+    save(tmp_path / "train/masks/a.png", MASK)
+    assert np.abs(read(tmp_path)[0].astype(int) - PHOTO).mean() < 2
+
+
+def test_a_palette_index_must_keep_its_colour(farm, tmp_path):
+    save(farm / "train/masks/0.png", palette(MASK))
+    save(farm / "train/masks/1.png", palette(MASK, COLOURS[::-1]))
+    assert "index 0 is" in refusal(farm, tmp_path)
+
+
+def test_dark_greys_of_a_colourful_palette_are_indices(tmp_path):
+    colours = COLOURS.copy()
+    colours[:2] = [[4, 4, 4], [2, 2, 2]]
+    save(tmp_path / "train/images/a.png", PHOTO)
+    save(tmp_path / "train/masks/a.png", palette((MASK == 1).astype(np.uint8), colours))
+    assert (read(tmp_path)[1] == 3 * (MASK == 1)).all()
+
+
+def test_background_alone_is_no_task_and_void_is_shown(tmp_path):
+    save(tmp_path / "train/images/a.png", PHOTO)
+    save(tmp_path / "train/masks/a.png", np.tile(np.uint8([0, 0, 0, 255]), (48, 16)))
+    entry = {"classes": {"background": 0, "crack": 1}, "ignore": [255], "experiments": {"x": [["crack"]]}}
+    (tmp_path / "hierarchy.json").write_text(json.dumps(entry))
+    result = run("--exp", "x", "--data", tmp_path, "--check")
+    assert result.status == 2 and "hold 255" in result.err and "void: 25.0%" in result.out
+
+
+def test_a_class_that_is_split_later_does_not_lack_pixels(farm):
+    (farm / "hierarchy.json").write_text(json.dumps(FARM | {"experiments": {"x": [["animal"], ["cow", "sheep"]]}}))
+    assert "No training pixels" not in run("--data", farm, "--check").out
+
+
+def test_a_photo_that_is_trained_on_is_not_scored(farm, tmp_path):
+    for index in range(3):
+        save(farm / f"val/images/{index}.png", Image.open(farm / f"train/images/{index}.png"), compress_level=1)
+        if index == 0:
+            printed = run("--data", farm, "--check").out
+            assert "2 validation images" in printed and "Not scored" in printed
+    assert "every validation photo" in refusal(farm, tmp_path)
+    assert len(dataset.fingerprints(sum(samples_in(farm, hierarchy.parse("farm", FARM)), []))) == 6
+
+
+def large_crops(root, suffix):
+    photo, mask = blocks(range(6), 0, side=300)
+    save(root / f"train/images/a{suffix}", photo, compress_level=1)
+    save(root / "train/masks/a.png", mask)
+    plan = hierarchy.parse("farm", FARM)
+    return data.Crops(samples_in(root, plan)[0], plan.training_labels(0), Recipe(crop=96, scale="fit"), 0)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+def test_the_cache_gives_the_same_cold_warm_damaged_or_full(tmp_path, monkeypatch, suffix):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "RESERVE", 0)
+    crops = large_crops(tmp_path / "data", suffix)
+
+    def seen():
+        return [np.dstack(crops[0, str(seed)]) for seed in range(4)]
+
+    cold = seen()
+    (kept,) = tmp_path.glob("cache/*/photos/*/*")
+    assert np.array_equal(seen(), cold)
+    kept.write_bytes(kept.read_bytes()[:99] + bytes(999) + kept.read_bytes()[1098:])
+    assert np.array_equal(seen(), cold)
+    for limit, value in (("LIMIT", 1000), ("RESERVE", 2**60)):
+        kept.unlink(missing_ok=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, limit, value)
+            assert np.array_equal(seen(), cold) and not kept.exists()
+    monkeypatch.setattr(cache, "LARGE", 10**9)
+    direct, cold = np.array(seen(), int), np.array(cold)
+    assert np.abs(direct - cold)[..., :3].mean() < 3 and (direct == cold)[..., 3].mean() > 0.98
+
+
+def test_spawned_workers_load_what_the_main_process_does(farm):
+    plan = hierarchy.parse("farm", FARM)
+    crops = data.Crops(samples_in(farm, plan)[0], plan.training_labels(1), Recipe(crop=32, batch_size=3), 1)
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("spawn", force=True)
+    try:
+        here, there = (list(Machine("cpu", workers=n).load(crops, crops.batches(range(2)))) for n in (0, 1))
+    finally:
+        multiprocessing.set_start_method(before, force=True)
+    assert len(here) == 4 and all(a.equal(b) for a, b in zip(sum(here, []), sum(there, []), strict=True))
+    assert not any(tensor.is_shared() for tensor in there[0])  # shared memory is small in a container

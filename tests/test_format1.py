@@ -2,13 +2,14 @@
 
 import json
 
-import format1
 import pytest
 import torch
-from conftest import learn, results, stored
 
-from machine import Machine
-from predict import Segmenter
+from cleo_seg.machine import Machine
+from cleo_seg.predict import Segmenter
+
+import format1
+from conftest import learn, results, run, stored
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,15 @@ def test_a_half_finished_run_goes_on(old):
     assert "1 of 2 epochs are done" in printed and printed.count("images/s") == 1
     weight = stored(runs / "farm/moon/task2.pt")["network"]["classifier.weight"]
     torch.testing.assert_close(weight, expected["moon"], rtol=1e-3, atol=1e-4)
-    totals = stored(runs / "farm/cleave/task2.pt")["cleave"]["totals"]
+    totals = stored(runs / "farm/cleave/task2.pt")["cleave"]["sums"]["totals"]
     torch.testing.assert_close(totals[-1].float(), expected["cleave"], rtol=1e-3, atol=1e-2)
     assert results(runs, "rcil") == before and f"{before['all']:.2f}" in printed
+
+
+def test_a_class_is_added_to_an_old_checkpoint_with_cuts(old, tmp_path):
+    root, expected = old
+    flags = ["--data", root / "data", "--checkpoint", root / "runs/farm/cleave/task1.pt", "--float32"]
+    done = run("--add", "bus", *flags, "--out", tmp_path / "new.pt")
+    assert done.status == 0 and "surveyed" in done.out, done.err
+    labels = Segmenter(tmp_path / "new.pt", Machine("cpu", float32=True))(root / "data/val/images/0.png")
+    assert ((labels != expected["masks"]["cleave/task1.pt"].numpy()) & (labels != 5)).sum() <= 2

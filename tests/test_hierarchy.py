@@ -4,10 +4,11 @@ import json
 import re
 
 import pytest
-from conftest import FARM, ROOT
 
-import hierarchy, pictures, recipe, report
-from hierarchy import InputError
+from cleo_seg import data, flags, hierarchy, pictures, report
+from cleo_seg.errors import InputError
+
+from conftest import FARM, ROOT
 
 PRINTED = json.loads((ROOT / "tests/published_groups.json").read_text())  # the supplement's Tables 4 to 10
 
@@ -15,7 +16,7 @@ PRINTED = json.loads((ROOT / "tests/published_groups.json").read_text())  # the 
 @pytest.mark.parametrize("name", PRINTED)
 def test_groups_are_the_supplements(name):
     plan = hierarchy.find(name, None, None)[0]
-    titles = plan.titles()
+    titles = hierarchy.titles(plan)
     for group, names in plan.groups().items():
         text = re.sub(r"(?<!dining )\btable\b", "dining table", PRINTED[name][group])
         printed = re.split(r", (?![^(]*\))", text.replace("tv/monitor, plant)", "plant, tv/monitor)"))
@@ -36,10 +37,10 @@ def test_table_1_follows_from_table_2_by_our_averaging():
 def test_splits_of_splits_and_from_background():
     plan = hierarchy.find("voc_ex1", None, None)[0]
     assert (plan.parent_of["farmyard"], plan.parent_of["cow"]) == ("animals", "farmyard")
-    assert [plan.channels(task)[plan.table(task)[10]] for task in range(3)] == ["animals", "farmyard", "cow"]
+    assert [plan.channels(task)[plan.scoring_labels(task)[10]] for task in range(3)] == ["animals", "farmyard", "cow"]
     assert plan.owned(2)["farmyard"] == []
     plan = hierarchy.find("voc_15_5", None, None)[0]
-    assert plan.parents(1) == [*range(16), *[0] * 5] and plan.table(1) == {v: v for v in [*range(21), 255]}
+    assert plan.parents(1) == [*range(16), *[0] * 5] and plan.scoring_labels(1) == {v: v for v in [*range(21), 255]}
     plan = hierarchy.find("mv_ex2", None, None)[0]
     assert sorted(plan.values) == list(range(124)) and plan.parent_of["garage"] == "background"
 
@@ -72,6 +73,9 @@ def nested(depth):
         (changed({"pet": 255}), "both 'pet' and 'the ignore list'"),
         *[(changed({"pet": value}), "'pet' has the value") for value in (-1, 1.5, True, None, "red", 70000, [[9]])],
         (changed(unlabeled=[9]), "did you mean 'unlabelled'"),
+        (changed(epochs=3), 'inside "recipe"'),
+        (changed(void=[9]), "unknown key 'void'"),
+        *[(changed(published=wrong), '"published" must') for wrong in ([1], {"farm": {"moon": {"iou": [1, 2, 3]}}})],
         (changed(nested(40)), "limit of 32"),
         (changed({f"c{i}": 300 + i for i in range(300)}, [[f"c{i}" for i in range(300)]]), "limit of 254"),
         ([], '"classes" and "experiments"'),
@@ -104,19 +108,19 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, encoding):
 
 
 def test_a_recipe_takes_numbers_in_quotes_and_refuses_unknown_keys():
-    assert recipe.choose({"epochs": "3", "crop": 64.0, "lr": ["1e-2", 1]}) == recipe.Recipe(
+    assert flags.choose_recipe({"epochs": "3", "crop": 64.0, "lr": ["1e-2", 1]}) == data.Recipe(
         epochs=3, crop=64, lr=(0.01, 1)
     )
     for wrong in ({"epoch": 3}, {"epochs": 2.5}, {"epochs": True}, {"lr": 0.1}, {"score": "all"}):
         with pytest.raises(InputError, match=next(iter(wrong))):
-            recipe.choose(wrong)
+            flags.choose_recipe(wrong)
 
 
 def test_a_grown_tree_keeps_what_it_leaves_out():
     old = hierarchy.parse("farm", changed({"boat": 9}, [["animal", "vehicle", "boat"]]))
     classes = {"animal": [], "vehicle": {"bus": 1}, "boat": {"ferry": 2}}
     tasks = [["boat", "vehicle", "animal"], ["bus", "ferry"]]
-    plan = hierarchy.parse("x", {"classes": classes, "experiments": {"x": tasks}}).after(old)
+    plan = hierarchy.continued(hierarchy.parse("x", {"classes": classes, "experiments": {"x": tasks}}), old)
     assert plan.channels(1) == ["background", "animal", "vehicle", "boat", "bus", "ferry"]
     assert (plan.owned(1)["vehicle"], plan.owned(1)["boat"]) == (["car", "bicycle"], ["boat (other)"])
 
@@ -125,5 +129,24 @@ def test_colours_are_distinct_and_stay_as_classes_are_added():
     plan = hierarchy.find("mv_ex2", None, None)[0]
     colours = pictures.palette(plan)
     assert len(set(map(bytes, colours[:124]))) == 124
-    early = pictures.palette(hierarchy.Plan("early", plan.tasks[:3], plan.paths))
+    early = pictures.palette(data.Plan("early", plan.tasks[:3], plan.paths))
     assert (early[:71] == colours[:71]).all()
+
+
+@pytest.mark.parametrize("name", ["खेत", "ฟาร์มไก่", "Größe 2"])
+def test_experiment_names_in_any_script(name):
+    assert hierarchy.parse(name, FARM | {"experiments": {name: [["animal"]]}}).name == name
+
+
+@pytest.mark.parametrize("classes", [{"_background_": 0}, {"background": [], "__background__": 0}])
+def test_tools_spellings_of_background_are_background(classes):
+    entry = {"classes": classes | {"bus": 1}, "experiments": {"x": [[list(classes)[-1]], ["bus"]]}}
+    plan = hierarchy.parse("x", entry)
+    assert plan.channels(1) == ["background", "bus"] and plan.values == {0: "background", 1: "bus"}
+
+
+def test_legends_draw_no_boxes():
+    def drawn(text):
+        return bytes(pictures.font().getmask(pictures.drawable(text)))
+
+    assert len({drawn(text) for text in ("é", "ü", "牛", "羊", "ख")}) == 5

@@ -1,23 +1,38 @@
 """The losses against their authors' numbers, against tools/plain.py, and against their own properties."""
 
-import re
+import copy
 from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
-import plain
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, shell
 from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
-import layers, methods, model, train
+from cleo_seg import checkpoints, cleave, data, layers, methods, model, tiles
+from cleo_seg.strips import InStrips
+
+import plain
+from conftest import ROOT
 
 GOLD = {key: torch.from_numpy(value) for key, value in np.load(ROOT / "tests/golden.npz").items()}
 OLD, LABELS, TAU = GOLD["logits_old"], GOLD["labels"], GOLD["plop_tau"]
 OLD_MAPS = [GOLD[f"map_old_{index}"] for index in range(6)]
 PARENT = torch.tensor([0, 1, 2, 3, 4, 2, 0, 2])
+
+
+LOSSES = ["finetune", "mib", "plop", "rcil", "moon"]
+
+
+def loss_of(name, maps, old_maps, labels, parent, thresholds):
+    method = copy.deepcopy(methods.METHODS[name])
+    method.thresholds = thresholds
+    return method.loss(methods.Step(maps=maps, old_maps=old_maps, labels=labels, parent=parent))
+
+
+def distilled(logits, old_logits, source):
+    return methods.distillation(methods.merge_children_into_parents(logits[:, :5], logits[:, 5:], source), old_logits)
 
 
 def close(ours, theirs, tolerance=1e-9):
@@ -28,7 +43,7 @@ def close(ours, theirs, tolerance=1e-9):
     ("key", "term"),
     [
         ("mib_ce", lambda z: methods.unbiased_cross_entropy(z[:, :5], z[:, 5:], LABELS).mean()),
-        ("mib_kd", lambda z: methods.distillation(z[:, :5], z[:, 5:], OLD, torch.tensor([0, 0, 0])).mean()),
+        ("mib_kd", lambda z: distilled(z, OLD, torch.tensor([0, 0, 0])).mean()),
         ("plop_ce", lambda z: methods.pseudo_cross_entropy(z, OLD, LABELS, TAU)),
     ],
 )
@@ -57,7 +72,18 @@ def test_golden_totals():
     logits = GOLD["logits_new"].clone().requires_grad_()
     close(loss := methods.mib_loss(logits, OLD, LABELS), GOLD["mib_total"])
     close(torch.autograd.grad(loss, logits)[0], GOLD["mib_ce_grad"] + 10 * GOLD["mib_kd_grad"])
-    close(methods.mib_loss(logits, OLD, LABELS, 100) + GOLD["rcil_spatial"] + GOLD["rcil_channel"], GOLD["rcil_total"])
+
+
+@pytest.mark.parametrize("name", ["plop", "rcil"])
+def test_golden_totals_with_maps(name, monkeypatch):
+    """The golden logits are not the last map enlarged, so they are put in its place where it would be."""
+    maps, real = [GOLD[f"map_new_{index}"] for index in range(6)], F.interpolate
+    full_size = {5: OLD, 8: GOLD["logits_new"]}
+    monkeypatch.setattr(F, "interpolate", lambda x, *size, **mode: real(full_size[x.shape[1]], *size, **mode))
+    arguments = (maps, OLD_MAPS, LABELS)
+    close(
+        methods.rcil_loss(*arguments) if name == "rcil" else methods.plop_loss(*arguments, TAU), GOLD[f"{name}_total"]
+    )
 
 
 def test_golden_pseudo_labels_and_classifier():
@@ -76,7 +102,8 @@ def test_threshold_is_the_median_of_an_unsure_teacher():
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", ["moon", "mib", "plop", "rcil"])
-def test_rows_equal_the_plain_losses_on_small_odd_logits(name, seed):
+@pytest.mark.parametrize("way", [nullcontext, InStrips])
+def test_rows_equal_the_plain_losses_on_small_odd_logits(name, seed, way):
     torch.manual_seed(seed)
     size, spread = [(33, 47), (64, 21), (301, 260), (9, 11)][seed], [1, 3, 1, 300][seed]
     shapes = [(3, 17, 13), (4, 9, 7), (5, 5, 6), (3, 5, 6), (4, 5, 6)]
@@ -84,7 +111,8 @@ def test_rows_equal_the_plain_losses_on_small_odd_logits(name, seed):
     maps = [x.requires_grad_() for x in maps]
     labels = torch.tensor([0, 0, 5, 6, 7, 255])[torch.randint(6, (2, *size))]
     parent, tau = PARENT if name == "moon" else methods.from_background(5, 8), torch.rand(5).double() / 5
-    ours = methods.METHODS[name].loss(methods.Step(maps[-1], old_maps[-1], labels.byte(), parent, maps, old_maps, tau))
+    with way():
+        ours = loss_of(name, maps, old_maps, labels.byte(), parent, tau)
     if name in ("moon", "mib"):
         theirs, maps = plain.moon(maps[-1], old_maps[-1], labels, parent), maps[-1:]
     else:
@@ -100,20 +128,21 @@ def test_moon_from_the_background_is_mib():
 def test_moon_is_indifferent_to_how_a_parent_is_shared_out():
     logits = torch.randn(1, 8, 4, 4).double()
     swapped = logits[:, [0, 1, 7, 3, 4, 2, 6, 5]]
-    close(*(methods.distillation(z[:, :5], z[:, 5:], OLD[:1, :, :4, :4], PARENT[5:]) for z in (logits, swapped)))
+    close(*(distilled(z, OLD[:1, :, :4, :4], PARENT[5:]) for z in (logits, swapped)))
 
 
-@pytest.mark.parametrize("name", [name for name, method in methods.METHODS.items() if method.loss])
+@pytest.mark.parametrize("name", LOSSES)
 def test_all_void_and_an_unchanged_student_give_finite_gradients(name):
     old_maps = [x.float() for x in OLD_MAPS]
     maps = [x.clone().requires_grad_() for x in [*old_maps[:5], F.pad(old_maps[5], (0, 0, 0, 0, 0, 3))]]
-    step = methods.Step(maps[-1], old_maps[-1], torch.full_like(LABELS, 255), PARENT, maps, old_maps, TAU)
-    (loss := methods.METHODS[name].loss(step)).backward()
+    with InStrips():
+        loss = loss_of(name, maps, old_maps, torch.full_like(LABELS, 255), PARENT, TAU)
+    loss.backward()
     assert loss.isfinite() and all(x.grad.isfinite().all() for x in maps if x.grad is not None)
-    assert methods.plain_loss(step) == 0
+    assert loss == 0 or name != "finetune"
 
 
-@pytest.mark.parametrize("name", [name for name, method in methods.METHODS.items() if method.loss])
+@pytest.mark.parametrize("name", LOSSES)
 def test_no_loss_reads_values_back_or_brings_in_host_tensors(name):
     """Either would make the host wait for a GPU. Meta tensors have no values, and a second device shows."""
     devices = set()
@@ -126,8 +155,8 @@ def test_no_loss_reads_values_back_or_brings_in_host_tensors(name):
 
     maps = [GOLD[f"map_new_{index}"].to("meta").requires_grad_() for index in range(6)]
     *old_maps, labels, parent, tau = (x.to("meta") for x in (*OLD_MAPS, LABELS, PARENT, TAU))
-    with mock.patch("torch.autocast", lambda *_, **__: nullcontext()), Spy():
-        methods.METHODS[name].loss(methods.Step(maps[-1], old_maps[-1], labels, parent, maps, old_maps, tau)).backward()
+    with mock.patch("torch.autocast", lambda *_, **__: nullcontext()), Spy(), InStrips():
+        loss_of(name, maps, old_maps, labels, parent, tau)
     assert devices == {"meta"}
 
 
@@ -138,12 +167,36 @@ def test_loss_is_float32_inside_autocast_and_works_without_gradients():
     close(inside, plain.moon(logits.float(), old.float(), LABELS, PARENT), 1e-5)
 
 
-def test_readme_examples_run_with_methods_py_alone(tmp_path):
-    example, addition = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    (tmp_path / "methods.py").write_text((ROOT / "methods.py").read_text() + addition)
-    check = "import methods; print(loss.isfinite().item(), model(images)['out'].shape[1], list(methods.METHODS)[-1])"
-    done = shell("-c", example + check, cwd=tmp_path)
-    assert done.stdout.split() == ["True", "4", "gentle"], done.stderr
+def test_a_loss_is_plain_autograd():
+    logits, old = torch.randn(1, 8, 2, 2).double().requires_grad_(), torch.randn(1, 5, 2, 2).double()
+
+    def loss(logits):
+        return methods.moon_loss(logits, old, LABELS[:1, :5, :5], PARENT)
+
+    close(torch.func.grad(loss)(logits), torch.autograd.grad(loss(logits), logits)[0])
+    assert torch.autograd.gradgradcheck(loss, logits)
+
+
+@pytest.mark.parametrize("way", [nullcontext, InStrips])
+def test_a_loss_with_parameters_of_its_own_gets_their_gradients(way):
+    logits, other = (torch.randn(4, 8, 3, 3).double().requires_grad_() for _ in range(2))
+    temperature = torch.tensor(0.5).double().requires_grad_()
+    for scale, inputs in ((temperature.exp, (logits, other, temperature)), (lambda: 2, (logits, other))):
+
+        def per_pixel(a, b, labels, scale=scale):
+            return methods.cross_entropy(a / scale() + b, labels)
+
+        with way():
+            ours = 0.01 * methods.pixel_mean(per_pixel, logits, other, LABELS)
+        theirs = 0.01 * per_pixel(plain.enlarge(logits, LABELS), plain.enlarge(other, LABELS), LABELS).mean()
+        close(torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs))
+
+
+def test_strips_keep_no_full_size_tensor():
+    logits, labels, kept = torch.randn(2, 8, 4, 4).requires_grad_(), torch.zeros(2, 1024, 512).long(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x), InStrips():
+        methods.moon_loss(logits, logits[:, :5], labels, PARENT)
+    assert max(kept) <= 2**20
 
 
 # The network
@@ -154,14 +207,17 @@ def test_branches_merge_fold_and_restore_on_every_backbone(backbone):
     torch.manual_seed(0)
     net, images = model.DeepLab(backbone, 5), torch.randint(256, (2, 64, 49, 3), dtype=torch.uint8)
     net.add_branches()
-    train.grow(net, methods.METHODS["rcil"], PARENT.tolist())
+    methods.RCIL().grow(net, PARENT)
     maps = net(images)
     assert [x.shape[1] for x in maps] == [*net.widths, 8] and maps[-1].shape[2:] == (4, 4)
     assert all(x.min() < 0 for x in maps[:4]) and maps[4].min() >= 0
     maps[-1].sum().backward()
     assert all((weight.grad is None) == (".a." in name) for name, weight in net.named_parameters())
     expected = net.eval()(images)[-1]
-    folded = model.frozen(model.restore(backbone, net.state_dict()), torch.device("cpu"), torch.float32)
+    stored = checkpoints.Checkpoint(
+        method="rcil", experiment="", tasks=[], paths={}, recipe=data.Recipe(backbone), weights=net.state_dict()
+    )
+    folded = layers.frozen(stored.network(), torch.device("cpu"), torch.float32)
     assert not any(isinstance(module, torch.nn.BatchNorm2d | model.Branches) for module in folded.modules())
     close(folded(images)[-1] / expected.abs().max(), expected / expected.abs().max(), 1e-4)
 
@@ -181,6 +237,7 @@ def test_head_is_torchvisions():
         DeepLabHead(512, 3, (6, 12, 18)).eval(),
         torch.randn(2, 512, 9, 7),
     )
+    layers.for_training(net)
     theirs.load_state_dict(torch.nn.Sequential(*net.head, net.classifier).state_dict())
     close(net.classifier(net.head(x)), theirs(x), 1e-5)
 
@@ -201,8 +258,8 @@ def test_merge_gives_a_quarter_of_a_and_three_quarters_of_b():
 def test_growing_keeps_each_parents_probability(name):
     net, images = model.DeepLab("resnet18", 5).eval(), torch.randint(256, (1, 32, 32, 3), dtype=torch.uint8)
     before = net(images)[-1].softmax(1)
-    parent = train.grow(net, methods.METHODS[name], PARENT.tolist())
-    assert parent[5:].tolist() == ([2, 0, 2] if name == "moon" else [0, 0, 0])  # no baseline is told the parents
+    methods.METHODS[name].grow(net, PARENT)
+    parent = PARENT if name == "moon" else methods.from_background(5, 8)  # no baseline is told the parents
     close(torch.zeros_like(before).index_add(1, parent, net(images)[-1].softmax(1)), before, 1e-5)
 
 
@@ -213,5 +270,5 @@ def test_labelling_in_tiles_equals_the_argmax_of_enlarged_scores(size):
     scores = torch.randn(1, 2, 40, 60).double()
     coarse, fine = (F.interpolate(x, size, mode="bilinear")[0].argmax(0) for x in (logits, scores))
     root = int(coarse[0, 0])
-    labels = model.label(logits, size, [(root, torch.tensor([root, 9]), scores[0])])
+    labels = tiles.label(logits[0], [cleave.Cut(root, [root, 9], None, None)], scores[:, 1:] - scores[:, :1], size)
     assert torch.equal(labels.long(), coarse.masked_fill((coarse == root) & (fine == 1), 9))

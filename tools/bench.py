@@ -7,22 +7,22 @@ everything else that a user waits for.
 import argparse
 import multiprocessing
 import statistics
-import sys
 import tempfile
 import time
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-import data, hierarchy, methods, model, plain, scan, train, waits
-from machine import Machine
-from recipe import Recipe
+from cleo_seg import cleo, data, hierarchy, methods, model
+from cleo_seg.machine import Machine
+
+import memory
+import plain
+import waits
 
 EXPERIMENTS = {14: "cs_ex1", 124: "mv_ex1"}  # by the number of classes after their task 1
 CASES = ["moon:14", "mib:14", "moon:124", "mib:124", "plop:14", "rcil:14"]
@@ -32,18 +32,28 @@ def side(ours: bool, case: str, args: argparse.Namespace, folder: Path, pipe: An
     """Train one epoch whenever asked, and answer with the seconds per step and the peak memory."""
     name, classes = case.split(":")
     plan, machine = hierarchy.find(EXPERIMENTS[int(classes)], None, None)[0], Machine(args.device, args.float32)
-    recipe = Recipe(args.backbone, "none", args.epochs + 1, args.batch_size, args.crop, (0.001, 0.001))
-    crops = data.Crops(scan.scan(folder, "own", plan, 1)[0], plan.table(1, first=1), recipe, 1)
-    idle, method = waits.peak_memory(), methods.METHODS[name]
+    recipe = data.Recipe(args.backbone, "none", args.epochs + 1, args.batch_size, args.crop, (0.001, 0.001))
+    crops = data.Crops(waits.samples_in(folder, plan), plan.training_labels(1), recipe, 1)
+    idle, method, parent = waits.peak_memory(), methods.METHODS[name], torch.tensor(plan.parents(1))
+    pipe.recv()
+    started = time.perf_counter()
+
+    def pause() -> None:
+        nonlocal started
+        if machine.cuda:
+            torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_allocated() if machine.cuda else waits.peak_memory() - idle
+        pipe.send(((time.perf_counter() - started) / crops.steps, peak))
+        pipe.recv()
+        started = time.perf_counter()
+
     with machine.claimed() if ours else nullcontext(), redirect_stdout(None):
         net = model.DeepLab(args.backbone, len(plan.tasks[0]))
-        if method.branches:
-            net.add_branches()
-        fit: Any = train.fit if ours else plain.fit
-        epochs = fit(net, method if ours else name, plan.parents(1), crops, machine)
-        while pipe.recv():
-            seconds = waits.timed(lambda: next(epochs)) / crops.steps
-            pipe.send((seconds, torch.cuda.max_memory_allocated() if machine.cuda else waits.peak_memory() - idle))
+        method.build(net)
+        if ours:
+            cleo.train(net, method, parent, crops, machine, waits.Unsaved(crops, machine, pause), {})
+        else:
+            plain.train(net, name, parent, crops, machine, pause)
 
 
 def fastest_possible(case: str, args: argparse.Namespace, machine: Machine) -> float:
@@ -64,10 +74,8 @@ def fastest_possible(case: str, args: argparse.Namespace, machine: Machine) -> f
 
 
 def compare(case: str, args: argparse.Namespace, machine: Machine) -> str:
-    spawn, plan = (
-        multiprocessing.get_context("spawn"),
-        hierarchy.find(EXPERIMENTS[int(case.split(":")[1])], None, None)[0],
-    )
+    spawn = multiprocessing.get_context("spawn")
+    plan = hierarchy.find(EXPERIMENTS[int(case.split(":")[1])], None, None)[0]
     with tempfile.TemporaryDirectory() as folder:
         waits.generate(Path(folder), args.steps * args.batch_size, (640, 480), ".jpg", list(plan.values))
         pipes, readings = [], list[list[tuple[float, int]]]([[], []])
@@ -97,16 +105,16 @@ def main() -> None:
         parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--device")
     parser.add_argument("--float32", action="store_true", help="as on hardware without bfloat16")
+    parser.add_argument("--memory", action="store_true", help="estimate a step's memory at the paper's recipe instead")
     args = parser.parse_args()
+    if args.memory:
+        return memory.run()
     machine = Machine(args.device, args.float32)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {machine.describe()}")
     if args.waits is not None:
         return waits.run(args.waits or list(waits.PARTS), machine)
-    print(
-        "| method:classes | plain, s | ours, s | ratio | share of the limit | plain, MB | ours, MB |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print("| method:classes | plain, s | ours, s | ratio | share of the limit | plain, MB | ours, MB |")
+    print("|---" * 7 + "|")
     for case in args.cases:
         print(compare(case, args, machine), flush=True)
 

@@ -5,13 +5,13 @@ This is the yardstick of bench.py, and the tests' second opinion on methods.py. 
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import data, machine, methods, model, train
+from cleo_seg import data, machine, methods, model
 
 
 def enlarge(logits: Tensor, labels: Tensor) -> Tensor:
@@ -82,12 +82,15 @@ def use_default_layout(net: model.DeepLab) -> None:
     net.stem.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
 
 
-def fit(net: model.DeepLab, name: str, parents: list[int], crops: data.Crops, on: machine.Machine) -> Iterator[None]:
-    """One incremental task, yielding after each epoch."""
+def train(
+    net: model.DeepLab, name: str, parent: Tensor, crops: data.Crops, on: machine.Machine, pause: Callable[[], None]
+) -> None:
+    """One incremental task. `pause` is called after each epoch."""
     use_default_layout(net)
-    teacher = copy.deepcopy(net).eval().to(on.device)
-    parent = train.grow(net, methods.METHODS[name], parents).to(on.device)
-    thresholds = torch.full((len(parents),), 0.01, device=on.device)  # their values do not change the time
+    teacher, known = copy.deepcopy(net).eval().to(on.device), net.classifier.out_channels
+    methods.METHODS[name].grow(net, parent)
+    parent = (parent if name == "moon" else methods.from_background(known, len(parent))).to(on.device)
+    thresholds = torch.full((len(parent),), 0.01, device=on.device)  # their values do not change the time
     optimizer = torch.optim.SGD(net.to(on.device).parameters(), 0.001, 0.9, weight_decay=1e-4, nesterov=True)
     for step, (images, labels) in enumerate(on.load(crops, crops.batches(range(crops.recipe.epochs), 0, 1)), 1):
         with torch.no_grad():
@@ -101,4 +104,4 @@ def fit(net: model.DeepLab, name: str, parents: list[int], crops: data.Crops, on
         loss.backward()
         optimizer.step()
         if step % crops.steps == 0:
-            yield
+            pause()

@@ -1,11 +1,13 @@
 """The second half of bench.py: all that a user waits for besides training steps, timed on generated files."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,39 @@ import numpy as np
 import torch
 from PIL import Image
 
-import checkpoints, cleave, cleo, data, hierarchy, model, plain, predict, recipe, scan
-from machine import Machine
+from cleo_seg import checkpoints, data, flags, hierarchy, layouts, model, scan
+from cleo_seg.machine import Machine
+from cleo_seg.predict import Segmenter
+from cleo_seg.progress import Progress
+from cleo_seg.samples import Checked
+
+
+class Unsaved(Progress):
+    """A task's progress without its files. `pause` is called after each epoch."""
+
+    def __init__(self, crops: data.Crops, machine: Machine, pause: Callable[[], Any] = lambda: None) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            super().__init__(crops, machine, Path(folder, "progress.pt"), Path(folder, "log.csv"), "")
+        self.pause = pause
+
+    def end_epoch(self) -> None:
+        self.state["epochs"] += 1
+        self.pause()
+
+
+def checkpoint_of(net: model.DeepLab, plan: data.Plan, recipe: data.Recipe) -> checkpoints.Checkpoint:
+    return checkpoints.Checkpoint(
+        method="moon",
+        experiment=plan.name,
+        tasks=plan.tasks[:1],
+        paths=plan.paths,
+        recipe=recipe,
+        weights=net.state_dict(),
+    )
+
+
+def samples_in(root: Path, plan: data.Plan) -> list[Checked]:
+    return scan.Scan(root, layouts.find(root), plan.own_data).samples(plan.scoring_labels(0), None)[0]
 
 
 def timed(work: Callable[[], Any]) -> float:
@@ -33,35 +66,35 @@ def peak_memory(status: str = "") -> int:
 
 def command(*arguments: Any) -> str:
     """The time and peak memory of one run of the command line."""
-    program = "import atexit, cleo; atexit.register(lambda: print(open('/proc/self/status').read())); cleo.main()"
+    program = "from cleo_seg import cleo; cleo.main(); print(open('/proc/self/status').read())"
     line, started = [sys.executable, "-c", program, *map(str, arguments)], time.perf_counter()
-    printed = subprocess.check_output(line, cwd=Path(cleo.__file__).parent, text=True)
+    printed = subprocess.check_output(line, text=True)
     return f"{time.perf_counter() - started:.2f} s, {peak_memory(printed) / 2**20:.0f} MB"
 
 
 def generate(root: Path, count: int, size: tuple[int, int], suffix: str, values: list[Any], name: str = "own") -> None:
     """Training pairs that compress about as real ones do. Beyond four, they are links to those four."""
-    parts = {"own": ("train/images", suffix, "train/masks", ".png")}.get(
-        name, ("leftImg8bit/train", "_leftImg8bit.png", "gtFine/train", "_gtFine_labelIds.png")
-    )
+    patterns = {
+        "own": ("train/images/{}" + suffix, "train/masks/{}.png"),
+        "cityscapes": ("leftImg8bit/train/{}_leftImg8bit.png", "gtFine/train/{}_gtFine_labelIds.png"),
+    }[name]
     for index in range(count):
-        paths = [root / folder / f"{index}{ending}" for folder, ending in (parts[:2], parts[2:])]
-        for path, ending in zip(paths, parts[1::2], strict=True):
+        photo, mask = (root / pattern.format(index) for pattern in patterns)
+        for path, pattern in zip((photo, mask), patterns, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
             if index >= 4:
-                path.symlink_to(f"{index % 4}{ending}")
+                path.symlink_to(Path(pattern.format(index % 4)).name)
         if index < 4:
             draw = np.random.default_rng(index)
-            smooth = Image.fromarray(draw.integers(20, 230, (48, 64, 3), np.uint8)).resize(size)
-            Image.fromarray(np.asarray(smooth) + draw.integers(0, 4, (*size[::-1], 3), np.uint8)).save(
-                paths[0], quality=92
-            )
-            mask = Image.fromarray(draw.choice(values, (24, 32)).astype(np.uint8))
-            mask.resize(size, Image.Resampling.NEAREST).save(paths[1])
+            # Noise at every scale, as in a photograph: a smooth picture would decode twice as fast.
+            grids = ((size[1] // step + 1, size[0] // step + 1, 3) for step in (64, 8, 2))
+            layers = [Image.fromarray(draw.integers(0, 256, grid, np.uint8)).resize(size) for grid in grids]
+            Image.blend(Image.blend(layers[0], layers[1], 0.3), layers[2], 0.15).save(photo, quality=92)
+            labels = Image.fromarray(draw.choice(values, (24, 32)).astype(np.uint8))
+            labels.resize(size, Image.Resampling.NEAREST).save(mask)
 
 
 def start_up(root: Path, machine: Machine) -> None:
-    print("--help:", command("--help"))
     print("--exp demo --check:", command("--exp", "demo", "--check", "--out", root))
 
 
@@ -75,60 +108,85 @@ def scanning(root: Path, machine: Machine) -> None:
         print(f"--check of {count} pairs of {size}: first {times[0]}; again {times[1]}")
 
 
+def rate(crops: data.Crops, count: int) -> float:
+    """Images a second, on one core."""
+    keys = [(index % len(crops.samples), str(index)) for index in range(count)]
+    return count / sum(timed(partial(crops.__getitem__, key)) for key in keys)
+
+
 def loading(root: Path, machine: Machine) -> None:
     for name, size, suffix in (("cs_ex1", (2048, 1024), ".png"), ("mv_ex1", (3264, 2448), ".jpg")):
         plan, entry = hierarchy.find(name, None, None)
         generate(root / name, 4, size, suffix, list(plan.values))
-        samples = [sample._replace(upright=False) for sample in scan.scan(root / name, "own", plan, 0)[0]]
-        crops = data.Crops(samples, plan.table(0), recipe.choose(entry["recipe"]), 0)
-        seconds = sum(timed(partial(crops.__getitem__, (index % 4, str(index)))) for index in range(40))
-        print(f"loader, {suffix} of {size}: {40 / seconds:.1f} images/s on one core")
+        crops = data.Crops(
+            samples_in(root / name, plan), plan.training_labels(0), flags.choose_recipe(entry["recipe"]), 0
+        )
+        print(
+            f"loader, {suffix} of {size}: first epoch {rate(crops, 4):.0f}, then {rate(crops, 200):.0f} images/s a core"
+        )
 
 
-def cleaving(root: Path, machine: Machine, backbone: str = "resnet101", size: tuple[int, int] = (683, 512)) -> None:
-    """Cleave's passes and prediction at 124 classes, each as a multiple of the same work without Cleave."""
-    plan, settings = hierarchy.find("mv_ex1", None, None)[0], recipe.Recipe(backbone, scale="fit", crop=size[1])
-    generate(root, 24, size, ".jpg", list(plan.values))
-    samples, net = scan.scan(root, "own", plan, 0)[0], model.DeepLab(backbone, 66)
-    wholes = data.Wholes(samples, plan.table(1), settings, "scaled")
-    with torch.no_grad():  # give batch norm its statistics, so that the logits vary as a trained network's do
-        for _ in range(25):
-            net(torch.from_numpy(np.stack([wholes[index][0][:128, :128] for index in range(4)])))
-    bare, fast = (
-        checkpoints.pack("moon", plan, 0, settings, network=net.state_dict()),
-        model.frozen(net, machine.device, machine.dtype),
-    )
-    plain.use_default_layout(net.eval().requires_grad_(False).to(machine.device))
-    slow = timed(lambda: [net(image)[-1].shape for image, _ in machine.load(wholes)])
-    with machine.autocast():
-        ours = timed(lambda: [fast(image)[-1].shape for image, _ in machine.load(wholes)])
-    learn = partial(cleave.learn, fast, plan=plan, samples=samples, recipe=settings, machine=machine)
-    state = learn({}, task=0)[0]
-    for title, old in (("task 0's photos", state), ("other photos", {})):
-        seconds = timed(partial(learn, old, task=1))
-        print(f"{backbone}, split on {title}: {seconds / slow:.2f} plain forward passes, {seconds / ours:.2f} of ours")
-    split = checkpoints.pack("cleave", plan, 1, settings, network=bare["network"], cleave=learn(state, task=1)[0])
-    seconds = timed(partial(checkpoints.save, root / "cleave.pt", split))
-    checkpoints.save(root / "bare.pt", bare)
-    sizes = [(root / name).stat().st_size / 1e6 for name in ("cleave.pt", "bare.pt")]
-    print(f"{backbone}, saving {sizes[0]:.0f} MB, of which {sizes[0] - sizes[1]:.0f} are Cleave's: {seconds:.2f} s")
-    pair = [predict.Segmenter(checkpoint, machine) for checkpoint in (bare, split)]
-    times = np.median([[timed(partial(each, sample.photo)) for each in pair] for sample in samples[:9]], 0)
-    print(f"{backbone}, prediction: {times[0]:.3f} s, and {times[1] / times[0]:.2f} times that with Cleave")
-    generate(root / "large", 1, (5760, 3840), ".jpg", list(plan.values))
-    for name in ("bare.pt", "cleave.pt"):
-        flags = ("--predict", root / "large/train/images", "--checkpoint", root / name, "--out", root / "masks")
-        print(f"{backbone}, --predict of 22 megapixels with {name}:", command(*flags))
-    large = data.Wholes(scan.scan(root / "large", "own", plan, 0)[0], plan.table(1), settings, "whole")
-    print(
-        f"{backbone}, scoring 22 megapixels with cleave.pt: {timed(partial(predict.confusion, pair[1], large)):.2f} s"
-    )
+def polygons(root: Path, machine: Machine) -> None:
+    """A COCO file with 10,000 photos and 100,000 polygons of 24 points."""
+    generate(root, 10_000, (640, 480), ".jpg", [0])
+    (root / "train/images").rename(root / "images")
+    (root / "train").rename(root / ".unused")
+    draw, angles, annotations = np.random.default_rng(0), np.linspace(0, 6, 24), []
+    for index in range(100_000):
+        outline = draw.uniform(100, 380, 2) + draw.uniform(40, 90, (24, 1)) * np.c_[np.cos(angles), np.sin(angles)]
+        shape = {"segmentation": [outline.round(2).ravel().tolist()], "category_id": 1 + index % 80}
+        annotations.append({"id": index, "image_id": index // 10, **shape})
+    content = {
+        "images": [{"id": i, "file_name": f"{i}.jpg", "width": 640, "height": 480} for i in range(10_000)],
+        "categories": [{"id": i, "name": f"class {i}"} for i in range(1, 81)],
+        "annotations": annotations,
+    }
+    (root / "annotations.json").write_text(json.dumps(content))
+    print("--check of 100,000 polygons: first {}; again {}".format(*(command("--data", root, "--check") for _ in "12")))
+    found = layouts.find(root)
+    assert found.classes is not None
+    table = hierarchy.parse("x", found.classes.entry("x")).training_labels(0)
+    samples = scan.Scan(root, found, own_data=True).samples(table, None)[0]
+    print(f"loader, 10 polygons a photo: {rate(data.Crops(samples, table, data.Recipe(), 0), 200):.0f} images/s a core")
+
+
+def cleaving(root: Path, machine: Machine) -> None:
+    """Cleave on ResNet-101 with 124 classes, through the command line."""
+    plan, entry = hierarchy.find("mv_ex1", None, None)
+    for name, count, size, values in (
+        ("data", 24, (683, 512), list(plan.values)),
+        ("new", 5, (683, 512), [0, 0, 1]),
+        ("large", 1, (5760, 3840), [0]),
+    ):
+        generate(root / name, count, size, ".jpg", values)
+    recipe = {"backbone": "resnet101", "weights": "none", "epochs": 1, "crop": 512, "batch_size": 2, "scale": "fit"}
+    own = {"classes": entry["classes"], "experiments": {"x": plan.tasks}, "recipe": recipe}
+    (root / "data/hierarchy.json").write_text(json.dumps(own))
+    command("--exp", "x", "--data", root / "data", "--out", root)
+    path = root / "x/cleave/task1.pt"
+    split, photos = checkpoints.load(path), sorted((root / "data/train/images").iterdir())
+    bare = replace(split, tasks=split.tasks[:1], cleave={})
+    bare.save(root / "bare.pt")
+
+    pair = [Segmenter(checkpoint, machine) for checkpoint in (bare, split)]
+    alone, with_cuts = np.median([[timed(partial(each, photo)) for each in pair] for photo in photos[:12]], 0)
+    print(f"prediction: {alone:.2f} s, and {with_cuts / alone:.2f} times that with 58 classes split off")
+    print(f"that split on task 0's photos: {split.facts['seconds'] / len(photos) / alone:.2f} forward passes")
+    added = root / "added.pt"
+    print("--add of 5 photos:", command("--add", "new", "--data", root / "new", "--checkpoint", path, "--out", added))
+    for each in (path, added):
+        print(f"{each.name} holds {(each.stat().st_size - (root / 'bare.pt').stat().st_size) / 1e6:.0f} MB of Cleave's")
+    large = root / "large/train/images"
+    print("--predict of 22 megapixels:", command("--predict", large, "--checkpoint", added, "--out", root / "masks"))
+    for name in ("model.pt2", "model.onnx"):
+        print(f"--export {name}:", command("--export", root / name, "--checkpoint", added))
 
 
 PARTS: dict[str, Callable[[Path, Machine], None]] = {
     "start": start_up,
     "scan": scanning,
     "load": loading,
+    "coco": polygons,
     "cleave": cleaving,
 }
 

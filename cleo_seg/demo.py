@@ -2,15 +2,11 @@
 
 import random
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-if TYPE_CHECKING or not __package__:
-    import hierarchy, pictures
-else:
-    from . import hierarchy, pictures
+from cleo_seg import hierarchy, pictures
 
 WIDTH, HEIGHT = 176, 128
 DARK, GLASS = (35, 35, 40), (190, 225, 240)

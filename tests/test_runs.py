@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import socket
 from collections import Counter
 from pathlib import Path
 from urllib.error import URLError
@@ -11,10 +10,27 @@ from urllib.error import URLError
 import numpy as np
 import pytest
 import torch
-from conftest import FARM, ROOT, TINY, blocks, learn, make_farm, refusal, results, run, same, save, shell, stored
 from PIL import Image
 
-import checkpoints, hierarchy, methods, predict, report
+from cleo_seg import checkpoints, cleo, methods, predict
+
+from conftest import (
+    FARM,
+    ROOT,
+    TINY,
+    blocks,
+    learn,
+    learned,
+    make_farm,
+    refusal,
+    results,
+    run,
+    same,
+    save,
+    shell,
+    stored,
+    torchrun,
+)
 
 NAMES = list(methods.METHODS)
 ENTRIES = json.loads((ROOT / "hierarchies.json").read_text())
@@ -55,8 +71,9 @@ def true_pixels(tree, named, masks, owner="background"):
 @pytest.mark.parametrize(("dataset", "exp"), [(key, exp) for key in LAYOUTS for exp in ENTRIES[key]["experiments"]])
 def test_the_papers_experiments_score_the_right_pixels(tmp_path, dataset, exp):
     masks, whole = official_tree(tmp_path / "data", dataset), exp != "cs_ex2"
-    method = "cleave" if exp in ("voc_ex1", "mv_ex2") else "moon"
-    printed = learn(tmp_path / "data", tmp_path, "--method", method, *["--score", "whole"] * whole, exp=exp)
+    method = "cleave" if exp in ("voc_ex1", "mv_ex2") else "moon"  # which is their default
+    flags = ["--method", method] * (method == "cleave") + ["--score", "whole"] * whole
+    printed = learn(tmp_path / "data", tmp_path, *flags, exp=exp)
     if not whole:  # the shorter side goes from 40 to 32, and then the middle is cut out
         masks = [np.array(Image.fromarray(mask).resize((41, 32), Image.Resampling.NEAREST))[:, 4:36] for mask in masks]
     named = []
@@ -81,6 +98,16 @@ def test_voc_with_augmented_labels_never_trains_on_validation(tmp_path):
         save(tmp_path / f"VOCdevkit/VOC2012/SegmentationClassAug/{name}.png", mask)
     printed = run("--exp", "voc_ex1", "--data", tmp_path / "VOCdevkit", "--check").out
     assert "3 training images" in printed and "SegmentationClassAug" in printed
+
+
+def test_voc_finds_augmented_labels_beside_the_devkit_and_trains_as_the_baselines_do(tmp_path):
+    official_tree(tmp_path, "voc")
+    photo, sheep_alone = blocks([0, 17], 0, (10, 13), 4)
+    save(tmp_path / "VOCdevkit/VOC2012/JPEGImages/extra.jpg", photo)
+    save(tmp_path / "SegmentationClassAug/extra.png", sheep_alone)
+    printed = learn(tmp_path, tmp_path / "out", "--method", "moon", "cleave", exp="voc_15_5")
+    assert [task["images"] for task in results(tmp_path / "out", "moon", "voc_15_5")["tasks"]] == [2, 3]
+    assert "one pass over all 3 images" in printed and "3 of task 0's images" in printed
 
 
 def test_only_joint_training_sees_labels_outside_a_task(farm, tmp_path, monkeypatch):
@@ -121,18 +148,17 @@ def test_all_methods_report_means_that_follow_from_their_scores(trained):
 
 
 def test_absent_is_not_wrong_and_unlabelled_counts_against_painted_classes():
-    confusion = np.zeros((256, 256), np.int64)
+    confusion = torch.zeros(256, 256).long()
     confusion[0, 0], confusion[1, 0], confusion[255, 0] = 30, 10, 99
-    plan = hierarchy.parse("farm", FARM)
-    assert report.scores(confusion, plan, 0)["iou"] == {"background": 75, "animal": 0, "vehicle": None}
-    confusion[hierarchy.UNLABELLED, 0] = 20
-    assert report.scores(confusion, plan, 0)["iou"]["background"] == 50
+    assert [column.tolist() for column in cleo.iou(confusion, 3)] == [[75, 0, 0], [30, 10, 0]]
+    confusion[254, 0] = 20
+    assert cleo.iou(confusion, 3)[0][0] == 50
 
 
 def test_a_method_alone_equals_itself_in_company_and_later_runs_share_the_report(trained, tmp_path):
     for name in ("plop", "finetune"):
         printed = learn(trained.data, tmp_path, "--method", name, "--float32")
-        assert same(*(stored(out / "farm" / name / "task2.pt") for out in (tmp_path, trained.out)))
+        assert same(*(learned(out / "farm" / name / "task2.pt") for out in (tmp_path, trained.out)))
     assert "| plop " in printed and "| finetune " in printed
 
 
@@ -147,6 +173,7 @@ def test_prediction_from_a_checkpoint_alone_is_what_was_scored(trained, tmp_path
     assert run("--predict", photos, "--checkpoint", tmp_path / "task2.pt", "--out", out, "--float32").status == 0
     assert (odd := Image.open(out / "sub/odd.png")).size == (131, 7) and odd.mode == "P"
     assert (out / "overlays/sub/odd.jpg").exists()
+    assert [each["values"] for each in json.loads((out / "values.json").read_text())] == [[0], [2], [5], [1], [3], [4]]
     guess, truth = (np.stack([Image.open(f / f"{i}.png") for i in range(3)]) for f in (out, trained.data / "val/masks"))
     classes, scored = json.loads((out / "classes.json").read_text()), results(trained.out, name)["tasks"][-1]["iou"]
     for label, value in enumerate([0, 2, 5, 1, 3, 4]):
@@ -163,6 +190,8 @@ def test_prediction_overwrites_only_its_own_masks(trained, farm):
     for _ in range(2):
         result = run(*flags, farm / "val/images/out")
         assert result.status == 2 and "0a.jpg" in result.err and len(result.out.splitlines()) == 3
+    out = farm / "val/images/out"
+    assert "would be overwritten" in run("--predict", out / "overlays", *flags[2:], out).err
     labels = predict.Segmenter(flags[3])(Image.open(farm / "val/images/1.png"))
     assert (labels == np.array(Image.open(farm / "val/images/out/1.png"))).all()
 
@@ -174,6 +203,11 @@ def test_prediction_overwrites_only_its_own_masks(trained, farm):
         (["--method", "sun"], "unknown method 'sun'"),
         (["--data", "nowhere", "--exp", "cs_ex1"], "nowhere is not a folder"),
         (["--hierarchy", "none.json"], "none.json"),
+        (["--method", "moon@wait=3"], "no option 'wait': it has weight, lr"),
+        (["--method", "moon@weight=much"], "give a number"),
+        (["--method", "moon@weight=../x"], "becomes a folder"),
+        (["--method", "cleave@lr=1"], "no option 'lr'"),
+        (["--photos", "x"], "--photos has no effect with --exp"),
         (["--batch-size", 1], "batch_size"),
         (["--lr", "nan", 1], "learning rates"),
         (["--epochs", "few"], "--epochs"),
@@ -219,25 +253,31 @@ GROWN = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "joint"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("joint", "cleave")])
 def test_going_on_with_only_the_new_class_painted(trained, tmp_path, name):
     new = make_farm(tmp_path / "new", GROWN, train=2, val=name != "mib", seed=1, relabel=lambda mask: mask == 4)
-    learn(new, tmp_path, "--checkpoint", trained.out / "farm" / name / "task1.pt")
+    printed = learn(new, tmp_path, "--method", name, "--checkpoint", trained.out / "farm" / name / "task1.pt")
     (task,) = results(tmp_path, name)["tasks"]
     assert [key for key, iou in task["iou"].items() if iou is not None] == ["bus"] * (name != "mib")
     assert results(tmp_path, name)["all_paper"] == task["iou"]["bus"]
-    assert task["images"] == (2 if name == "cleave" else 1)
+    assert task["images"] == 2  # also the one without a bus
+    assert (
+        list(task["changed"]) == ["background", "animal", "vehicle", "cow", "car"] and "the old model said" in printed
+    )
+    assert sum(change["pixels"] for change in task["changed"].values()) == (2 + (name != "mib")) * 48 * 64
     assert stored(tmp_path / "farm" / name / "task2.pt")["classes"][-2:] == ["car", "bus"]
 
 
 def test_going_on_with_the_same_data_equals_one_run(trained, tmp_path):
     out = tmp_path  # one folder for all, though each goes on from its own checkpoint
     for name, task in (("rcil", 1), ("cleave", 1), ("joint", 2)):
-        learn(trained.data, out, "--float32", "--checkpoint", trained.out / f"farm/{name}/task{task}.pt")
-        assert same(*(stored(each / "farm" / name / "task2.pt") for each in (out, trained.out)))
+        learn(
+            trained.data, out, "--float32", "--method", name, "--checkpoint", trained.out / f"farm/{name}/task{task}.pt"
+        )
+        assert same(*(learned(each / "farm" / name / "task2.pt") for each in (out, trained.out)))
         assert results(out, name)["all"] == results(trained.out, name)["all"]
     assert "other checkpoint" in refusal(
-        trained.data, out, "--float32", "--checkpoint", trained.out / "farm/rcil/task0.pt"
+        trained.data, out, "--float32", "--method", "rcil", "--checkpoint", trained.out / "farm/rcil/task0.pt"
     )
 
 
@@ -278,14 +318,15 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, monkeypa
     monkeypatch.setattr(torch, "save", dying)
     assert [run(*flags, tmp_path / "broken").status for _ in range(4)] == [130, 130, 130, 0]
     assert len(saves) == 9  # six, and the three that died: no finished epoch was redone
-    assert same(*(stored(tmp_path / out / "farm" / name / "task1.pt") for out in ("whole", "broken")))
+    assert same(*(learned(tmp_path / out / "farm" / name / "task1.pt") for out in ("whole", "broken")))
 
 
 def test_what_is_there_is_neither_redone_nor_mixed_up(farm, tmp_path):
     learn(farm, tmp_path, "--method", "joint")
     path = tmp_path / "farm/joint/task2.pt"
     before = path.stat().st_mtime_ns
-    assert "images/s" not in learn(farm, tmp_path, "--method", "joint")
+    printed = learn(farm, tmp_path, "--method", "joint")
+    assert "images/s" not in printed and "nothing ran" in printed
     assert "seed (0, now 1)" in refusal(farm, tmp_path, "--seed", 1)
     (tmp_path / "other.json").write_text(json.dumps(FARM | {"experiments": {"farm": [["animal"], ["cow"]]}}))
     assert "other hierarchy" in refusal(farm, tmp_path, "--hierarchy", tmp_path / "other.json")
@@ -310,13 +351,6 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(trained, tmp_path, 
     assert [path.name for path in tmp_path.glob("farm/*/*.pt")] == ["task0.pt"] * (name != "rcil")
 
 
-def torchrun(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        meeting = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
-    return shell("-m", "torch.distributed.run", "--nproc-per-node", 2, *meeting, *arguments)
-
-
 def test_two_processes(trained, tmp_path):
     flags = ["--exp", "farm", "--data", trained.data, *TINY, "--float32", "--method", "all", "--out", tmp_path]
     done = torchrun(ROOT / "cleo.py", *flags)
@@ -332,19 +366,10 @@ def test_two_processes(trained, tmp_path):
 
 def test_thresholds_and_sums_cover_all_processes(trained, tmp_path):
     """From one checkpoint, passes without training give the same in two processes as in one."""
-    flags = [
-        "--float32",
-        "--lr",
-        0,
-        0,
-        "--checkpoint",
-        trained.out / "farm/cleave/task0.pt",
-        "--method",
-        "plop",
-        "cleave",
-    ]
+    start = trained.out / "farm/cleave/task0.pt"
+    flags = ["--float32", "--lr", 0, 0, "--checkpoint", start, "--method", "plop", "cleave"]
     (tmp_path / "spy.py").write_text(
-        f"import sys; sys.path.insert(0, {str(ROOT)!r}); import cleo, methods\n"
+        "from cleo_seg import cleo, methods\n"
         "real = methods.plop_thresholds\n"
         "methods.plop_thresholds = lambda counts: [print('counted', int(counts.sum())), real(counts)][1]\n"
         "cleo.main()"
@@ -353,7 +378,7 @@ def test_thresholds_and_sums_cover_all_processes(trained, tmp_path):
     printed = [shell(*arguments, tmp_path / "one").stdout, torchrun(*arguments, tmp_path / "two").stdout]
     one, two = (set(re.findall(r"counted (\d+)", text)) for text in printed)
     assert one == two and len(one) == 2
-    one, two = (stored(tmp_path / out / "farm/cleave/task2.pt")["cleave"]["totals"] for out in ("one", "two"))
+    one, two = (stored(tmp_path / out / "farm/cleave/task2.pt")["cleave"]["sums"]["totals"] for out in ("one", "two"))
     torch.testing.assert_close(one, two, rtol=1e-3, atol=1e-2)
 
 

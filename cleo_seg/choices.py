@@ -1,0 +1,140 @@
+"""Which methods and settings a command asks for, and whether they can go on from its checkpoint."""
+
+import math
+import re
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+from cleo_seg import flags, methods
+from cleo_seg.checkpoints import Checkpoint
+from cleo_seg.data import Recipe
+from cleo_seg.errors import InputError
+from cleo_seg.hierarchy import Entry
+
+TRAINING_ONLY = ("epochs", "batch_size", "lr", "seed")
+
+
+class Variant(NamedTuple):
+    """A method with its options, such as moon@weight=3."""
+
+    name: str
+    method: methods.Method
+    options: dict[str, Any]  # keywords of the loss, and "lr"
+
+    @property
+    def cleaves(self) -> bool:
+        return isinstance(self.method, methods.Cleaving)
+
+    @property
+    def is_joint(self) -> bool:
+        return isinstance(self.method, methods.Joint)
+
+    @property
+    def builds(self) -> bool:
+        """Whether it has a network of its own, and so its own task 0."""
+        return type(self.method).build is not methods.Method.build
+
+
+def variant(name: str) -> Variant:
+    base, *settings = re.split("[@,]", name)
+    if base not in methods.METHODS:
+        raise InputError(f"unknown method {base!r}: choose from {', '.join(methods.METHODS)} or all")
+    chosen = Variant(name, methods.METHODS[base], {})
+    defaults = {} if chosen.cleaves or chosen.is_joint else chosen.method.options() | {"lr": 0.0}
+    for setting in settings:
+        key, _, text = setting.partition("=")
+        if key not in defaults:
+            raise InputError(f"{base} has no option {key!r}: it has {', '.join(defaults) or 'none'}")
+        if key in chosen.options or not re.fullmatch(r"[\w.+-]{1,40}", text):
+            raise InputError(
+                f"{name} becomes a folder: give {key} once, as {base}@{key}=VALUE, with a number or a word"
+            )
+        chosen.options[key] = option_value(key, text, defaults[key])
+    return chosen
+
+
+def option_value(key: str, text: str, default: Any) -> Any:
+    """An option has the type of its default."""
+    if isinstance(default, bool):
+        if text.lower() not in ("true", "false", "1", "0"):
+            raise InputError(f"the option {key} is {text!r}: give true or false")
+        return text.lower() in ("true", "1")
+    number = flags.number(text)
+    if isinstance(default, str) or (default is None and math.isnan(number)):
+        return text
+    if not math.isfinite(number) or (key == "lr" and number < 0):
+        raise InputError(f"the option {key} is {text!r}: give a number, such as {default or 0.003}")
+    return int(number) if number.is_integer() else number
+
+
+def recipes(args: Namespace, entry: Entry, start: Checkpoint | None) -> list[Recipe]:
+    """One for each seed. Flags beat the hierarchy's recipe, which beats the checkpoint's; but its network is final."""
+    given = {key: value for key, value in vars(args).items() if key in Recipe._fields and value is not None}
+    seeds = [{"seed": seed} for seed in dict.fromkeys(given.pop("seed", []))] or [{}]
+    stored = start.recipe._asdict() if start else {}
+    kept = {key: stored[key] for key in ("backbone", "weights", "scale", "crop") if start}
+    for key in ("backbone", "weights"):
+        if start and given.get(key, stored[key]) != stored[key]:
+            raise InputError(f"{args.checkpoint} was made with {key} {stored[key]}: leave out --{key}")
+    return [flags.choose_recipe(stored, entry.get("recipe", {}), kept, given, seed) for seed in seeds]
+
+
+def default_method(start: Checkpoint | None, recipe: Recipe, built_in: bool) -> str:
+    """Cleave, which cannot forget, wherever it can run. The built-in experiments are about MoOn."""
+    if start is None:
+        return "moon" if built_in else "cleave"
+    wishes = [start.method, "moon"] if built_in else ["cleave", start.method, "moon"]
+    known = (name for name in wishes if name.partition("@")[0] in methods.METHODS)
+    return next((name for name in known if not obstacle(variant(name), start, recipe)), "cleave")
+
+
+def variants(asked: list[str], start: Checkpoint | None, recipe: Recipe) -> tuple[list[Variant], list[str]]:
+    """The methods to run, and why others are left out: from a checkpoint, `all` means all that can go on from it."""
+    names = [each for name in asked for each in (methods.METHODS if name == "all" else [name])]
+    chosen, notes = [], []
+    for each in map(variant, dict.fromkeys(names)):
+        reason = obstacle(each, start, recipe) if start else None
+        if reason is None:
+            chosen.append(each)
+        elif each.name in asked:
+            raise InputError(f"{each.name} cannot go on from this checkpoint: {reason}")
+        else:
+            notes.append(f"{each.name} is left out: {reason}")
+    if not chosen:
+        raise InputError("no method can go on from this checkpoint with these flags")
+    return chosen, notes
+
+
+def obstacle(chosen: Variant, start: Checkpoint, recipe: Recipe) -> str | None:
+    """Why a method cannot go on from a checkpoint, if it cannot."""
+    if chosen.is_joint:
+        return "joint training starts afresh, with all labels. Leave out --checkpoint"
+    if chosen.cleaves:
+        rescaled = start.cleave and recipe.crop != start.recipe.crop
+        return "its statistics hold for one scale. Leave out --crop" if rescaled else None
+    if start.is_split:
+        return "a loss cannot train a model that Cleave has split. Use --method cleave"
+    if isinstance(chosen.method, methods.RCIL) != start.has_branches:
+        return f"RCIL, and no other loss, needs a network with RCIL's branches. This one is {start.method}'s"
+    return None
+
+
+def scorer(args: Namespace, start: Checkpoint, recipe: Recipe) -> Variant:
+    """What stands for the checkpoint's method when there is no task to learn."""
+    why = "the experiment adds no task, so the checkpoint is only scored. To learn, add a task, or use --add"
+    if args.method not in (None, ["all"], [start.method]):
+        raise InputError(f"--method has no effect: {why}")
+    refuse_training_flags(args, start, why)
+    if start.cleave and recipe.crop != start.recipe.crop:
+        raise InputError("Cleave's statistics hold for one scale: leave out --crop")
+    if not re.fullmatch(r"\w[\w@=,.+ -]*", start.method):
+        raise InputError(f"{args.checkpoint} names its method {start.method!r}, which cannot be a folder")
+    return Variant(start.method, methods.Method(), {})
+
+
+def refuse_training_flags(args: Namespace, start: Checkpoint, why: str) -> None:
+    """Where nothing trains, a flag may repeat what the checkpoint was trained with, and no more."""
+    for key in TRAINING_ONLY:
+        given, stored = getattr(args, key), getattr(start.recipe, key)
+        if given not in (None, stored, [stored], list(stored) if key == "lr" else None):
+            raise InputError(f"{flags.spelled(key)} has no effect: {why}")

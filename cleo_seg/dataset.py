@@ -1,0 +1,159 @@
+"""An experiment's plan and samples, from its folder: found, checked against each other, and described."""
+
+import json
+import os
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from cleo_seg import demo, hierarchy, layouts
+from cleo_seg.checkpoints import Checkpoint
+from cleo_seg.data import BACKGROUND, VOID, Plan
+from cleo_seg.errors import InputError, a_few, printable
+from cleo_seg.hierarchy import Entry
+from cleo_seg.samples import Checked
+from cleo_seg.scan import Scan
+
+
+@dataclass
+class Dataset:
+    training: list[Checked]
+    validation: list[Checked]  # less the photos that are learned from
+    as_given: list[list[Checked]]  # both splits, whole
+    bits: int | None
+    problems: list[str]
+    notes: list[str]
+
+
+def find_plan(args: Namespace, start: Checkpoint | None) -> tuple[Plan, Entry, layouts.Found | None]:
+    """The experiment from a hierarchy or else from the export's class list, and the files if that took a look."""
+    found = None
+    if args.data and not hierarchy.own_file(args.hierarchy, args.data) and args.exp not in hierarchy.built_in():
+        found = export_in(args.data, args.exp)
+        assert found.classes is not None
+        name = args.exp or "mine"
+        entry = found.classes.entry(name)
+        plan = hierarchy.parse(name, entry)
+    else:
+        plan, entry = hierarchy.find(args.exp, args.hierarchy, args.data, start.classes if start else ())
+    if not args.data and plan.name != "demo":
+        raise InputError(f"{plan.name} needs --data, the dataset's folder")
+    try:
+        return hierarchy.continued(plan, start.plan) if start else plan, entry, found
+    except InputError as error:
+        advice = [f"{args.data} has no hierarchy.json: write one, or add a class with --add"] if found else []
+        raise InputError(*error.args, *advice) from None
+
+
+def export_in(root: Path, name: str | None) -> layouts.Found:
+    """The files of a folder without a hierarchy, which must then name its own classes."""
+    unknown = [f"{name!r} is none of the built-in experiments: {', '.join(hierarchy.built_in())}"] if name else []
+    try:
+        found = layouts.find(root)
+    except InputError as error:
+        raise InputError(*error.args, *unknown) from None
+    if found.classes is None:
+        values = sorted(set().union(*Scan(root, found, own_data=True).raw_values()), key=str)
+        classes = {BACKGROUND if value in (0, "#000000") else f"class {value}": value for value in values[:32]}
+        starter = json.dumps({"classes": classes, "experiments": {name or "mine": [list(classes)]}})
+        advice = f"{root} has no hierarchy.json, and no list of its classes: name its mask values, as in {starter}"
+        raise InputError(*found.problems[:3], advice, *unknown)
+    return found
+
+
+def read(args: Namespace, plan: Plan, entry: Entry, found: layouts.Found | None, start: Checkpoint | None) -> Dataset:
+    """Every file, checked for the tasks that come after `start`."""
+    root = args.data or demo.write(args.out / plan.name / "scenes")
+    found = found or layouts.find(root, entry.get("layout", "own"))
+    if found.classes:
+        found.classes = found.classes.matched_to(plan)
+    scan = Scan(root, found, plan.own_data)
+    bits = (start.bits if start else None) or scan.bits()
+    train, val = scan.samples(plan.scoring_labels(plan.last), bits)
+    tasks = range(len(start.tasks) if start else 0, plan.last + 1)
+    dataset = Dataset(train if tasks else [], val, [train, val], bits, found.problems, found.notes)
+    if plan.own_data:
+        leave_out_seen(dataset, start)
+    if not tasks and not val:
+        dataset.problems.append(f"no task is added, and {root} has no val/ to score: add one, or use --add")
+    lacking = []
+    for task in tasks:
+        pixels, owned = count(train, plan, task)[1], plan.owned(task)
+        lacking += [name for name in plan.tasks[task] if not pixels[name] and owned[name] and name != BACKGROUND]
+        wanted = [name for name in plan.tasks[task] if name != BACKGROUND] or [BACKGROUND]
+        if not any(pixels[name] for name in wanted):
+            dataset.problems.append(no_pixels(task, wanted, train, plan))
+    if lacking:
+        dataset.notes.append(f"No training pixels for: {', '.join(lacking)}")
+    return dataset
+
+
+def no_pixels(task: int, wanted: list[str], train: list[Checked], plan: Plan) -> str:
+    ignored = [value for value in plan.ignore if any(value in sample.pixels for sample in train)]
+    hint = f' The masks hold {a_few(ignored)}, which "ignore" makes void: give it to its class.' if ignored else ""
+    return f"task {task} has no training pixel: label one of {wanted}, or drop the task.{hint}"
+
+
+def fingerprints(samples: Iterable[Checked]) -> list[str]:
+    """Of the photos' pixels, so that a copy under another name or with other tags is known too."""
+    return sorted({sample.look for sample in samples if sample.look})
+
+
+def leave_out_seen(dataset: Dataset, start: Checkpoint | None) -> None:
+    seen = {*fingerprints(dataset.training), *(start.seen if start else [])}
+    copies = [sample.photo for sample in dataset.validation if sample.look in seen]
+    dataset.validation = [sample for sample in dataset.validation if sample.look not in seen]
+    if copies and not dataset.validation:
+        dataset.problems.append(
+            f"every validation photo, such as {copies[0]}, is also trained on: hold others out, or remove the split"
+        )
+    elif copies:
+        dataset.notes.append(f"Not scored, as they are also trained on: {a_few(copies, 3)}")
+
+
+def count(samples: list[Checked], plan: Plan, task: int) -> tuple[Counter[str], Counter[str]]:
+    """For each class after a task, the number of images that hold it, and of its pixels."""
+    names, table = dict(enumerate(plan.channels(task))), plan.scoring_labels(task)
+    holders, pixels = Counter[str](), Counter[str]()
+    for sample in samples:
+        found = [(names[table[value]], number) for value, number in sample.pixels.items() if table[value] in names]
+        holders.update({name for name, _ in found})
+        for name, number in found:
+            pixels[name] += number
+    return holders, pixels
+
+
+def summary(dataset: Dataset) -> str:
+    """How many images there are, where their labels come from, and what is not used."""
+    text = f"{len(dataset.validation)} validation images"
+    if folders := list(dict.fromkeys(sample.mask.parent for sample in dataset.training)):
+        sources = " and ".join(map(str, folders[:2]))
+        with suppress(ValueError):
+            sources = sources if len(folders) < 3 else os.path.commonpath(folders)
+        text = f"{len(dataset.training)} training images with labels from {sources}; {text}"
+    scale = [f"16-bit photos are read with {dataset.bits} bits"] if dataset.bits else []
+    return "\n".join(map(printable, [text, *scale, *dataset.notes]))
+
+
+def describe(dataset: Dataset, plan: Plan) -> str:
+    """The plan as text: each task's classes with their parents, images and pixels, and the share of void."""
+    width = max(len(printable(name)) for name in [*plan.task_of, "parent"])
+
+    def row(name: str, parent: str, cells: Iterable[str]) -> str:
+        return f"  {printable(name):{width}}  {printable(parent):{width}}" + "".join(cell.rjust(15) for cell in cells)
+
+    lines, table = [summary(dataset)], plan.scoring_labels(plan.last)
+    splits = {"training": dataset.training, "validation": dataset.validation}
+    for task, names in enumerate(plan.tasks):
+        columns = [column for samples in splits.values() for column in count(samples, plan, task)]
+        lines += [f"task {task}", row("class", "parent", ["train images", "train pixels", "val images", "val pixels"])]
+        lines += [row(name, plan.parent_of.get(name, ""), (f"{each[name]:,}" for each in columns)) for name in names]
+    for split, samples in splits.items():
+        pixels = [(table[value], number) for sample in samples for value, number in sample.pixels.items()]
+        if pixels:
+            void = sum(number for label, number in pixels if label == VOID) / sum(number for _, number in pixels)
+            lines.append(f"void: {void:.1%} of the {split} pixels")
+    return "\n".join(lines)

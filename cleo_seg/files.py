@@ -1,0 +1,85 @@
+"""Writing files so that a kill never leaves half of one, reading JSON and text, and fingerprints."""
+
+import csv
+import hashlib
+import io
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from cleo_seg.errors import InputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file to write to, which takes the place of `path` only once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # unique, as jobs may share a folder
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps a full disk
+        if not isinstance(cause, OSError):
+            raise
+        raise OSError(f"cannot write {path} ({cause.strerror or cause})") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def write_json(path: Path, content: Any, indent: int | None = 1) -> None:
+    write(path, json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n")
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows(rows)
+    text = buffer.getvalue()
+    write(path, text.encode("ascii" if text.isascii() else "utf-8-sig"))  # the mark tells Excel that it is UTF-8
+
+
+def read_json(path: Path, limit: int = 2**30, **options: Any) -> Any:
+    if path.stat().st_size > limit:
+        raise InputError(f"{path} is over the limit of {limit:,} bytes")
+    try:
+        return json.loads(path.read_bytes(), **options)
+    except RecursionError:
+        raise InputError(f"{path} is nested deeper than the limit of 32 levels") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON in UTF-8: {error}") from None
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        return [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def digest(content: Any) -> str:
+    """A fingerprint of a file, given its path, or of anything that JSON can hold."""
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def stamp(path: Path) -> list[int]:
+    """What changes when a file does, without reading it."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def cache_folder() -> Path:
+    """Outside the dataset, which may be read-only."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cleo-seg")

@@ -1,0 +1,231 @@
+"""Reading a hierarchy file as people write it, and matching it to a checkpoint's classes."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cleo_seg import data, files, flags
+from cleo_seg.data import BACKGROUND, Plan, Recipe, Value
+from cleo_seg.errors import InputError
+
+BUILT_IN = Path(data.__file__).with_name("hierarchies.json")
+MAX_CLASSES, MAX_DEPTH, MAX_BYTES = 254, 32, 2**20
+KEYS = ("classes", "experiments", "ignore", "unlabelled", "recipe", "layout", "published")
+NOTES = ("note", "notes", "comment", "description", "name", "source", "$schema")  # keys that plainly set nothing
+EXAMPLE = '{"classes": {"background": 0, "bus": 1}, "experiments": {"mine": [["background", "bus"]]}}'
+Entry = dict[str, Any]  # a hierarchy file's content
+
+
+def own_file(file: Path | None, folder: Path | None) -> Path | None:
+    """The user's hierarchy: `file`, or else the data folder's."""
+    if file is None and folder is not None and (folder / "hierarchy.json").exists():
+        return folder / "hierarchy.json"
+    return file
+
+
+def built_in() -> dict[str, Entry]:
+    """Each built-in experiment's entry."""
+    return {name: entry for entry in files.read_json(BUILT_IN).values() for name in entry["experiments"]}
+
+
+def find(name: str | None, file: Path | None, folder: Path | None, known: Collection[str] = ()) -> tuple[Plan, Entry]:
+    """The experiment and its entry: from `file`, or else from the data folder's hierarchy.json or the built-in ones.
+
+    Without a name, it is the file's first. `known` are a checkpoint's classes.
+    """
+    own, others = own_file(file, folder), {} if file else built_in()
+    entry = read(own) if own else {"experiments": {}}
+    name = name or next(iter(entry["experiments"]), "")
+    if name in entry["experiments"]:
+        try:
+            return parse(name, entry, known), entry
+        except InputError as error:
+            raise InputError(f"{own}: {error}") from None
+    if name in others:
+        return parse(name, others[name]), others[name]
+    raise InputError(
+        f"unknown experiment {name!r}. Choose from {', '.join([*entry['experiments'], *others])}, "
+        f'or define it under "experiments" in {own or (folder or Path()) / "hierarchy.json"}'
+    )
+
+
+def read(path: Path) -> Entry:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        seen: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in seen:
+                raise ValueError(f"{key!r} is written twice")
+            seen[key] = value
+        return seen
+
+    entry = files.read_json(path, MAX_BYTES, object_pairs_hook=unique)
+    if not (isinstance(entry, dict) and all(isinstance(entry.get(key), dict) for key in ("classes", "experiments"))):
+        raise InputError(f'{path} must hold an object with "classes" and "experiments", such as {EXAMPLE}')
+    return entry
+
+
+def parse(name: str, entry: Entry, known: Collection[str] = ()) -> Plan:
+    """The experiment `name` of one entry, checked."""
+    check_keys(entry)
+    check_folder_name(name)
+    flags.choose_recipe(entry.get("recipe", {}))
+    names: set[str] = set()
+    owners: dict[Value, str] = {}
+
+    def claim(raw: Any, owner: str) -> list[Value]:
+        values = [parse_value(item, owner) for item in (raw if isinstance(raw, list) else [raw])]
+        for value in values:
+            if owners.setdefault(value, owner) != owner:
+                raise InputError(f"the mask value {value} belongs to both {owners[value]!r} and {owner!r}: keep one")
+        return values
+
+    def clean(tree: dict[str, Any], depth: int) -> dict[str, Any]:
+        if depth >= MAX_DEPTH:
+            raise InputError(f"the classes are nested deeper than the limit of {MAX_DEPTH} levels")
+        cleaned: dict[str, Any] = {}
+        for raw, content in tree.items():
+            node = parse_name(raw, known)
+            if node == BACKGROUND and node in cleaned and [] in (content, cleaned[node]):  # in two spellings
+                cleaned[node] = cleaned[node] or clean({raw: content}, depth)[node]
+                continue
+            if node in names or (node == BACKGROUND and depth):
+                raise InputError(f"the name {node!r} is taken: each class needs its own, and background is at the top")
+            if node != BACKGROUND:
+                names.add(node)
+            elif node in cleaned:
+                raise InputError(f"{raw!r} is background's name too: list all its values under one")
+            cleaned[node] = clean(content, depth + 1) if isinstance(content, dict) else claim(content, node)
+        return cleaned
+
+    plan = Plan.from_tree(
+        name,
+        clean(entry["classes"], 0),
+        parse_tasks(entry["experiments"][name], known),
+        ignore=claim(entry.get("ignore", []), "the ignore list"),
+        unlabelled=claim(entry.get("unlabelled", []), "the unlabelled list"),
+        own_data=entry.get("layout", "own") == "own",
+    )
+    check_tasks(plan)
+    check_published(entry.get("published", {}), plan)
+    return plan
+
+
+def check_keys(entry: Entry) -> None:
+    for key in entry:
+        if key.lower().replace("-", "_") in Recipe._fields:
+            raise InputError(f'{key!r} has no effect at the top: put it inside "recipe"')
+        if key in KEYS or key.lower() in NOTES or key.startswith(("_", "//", "#")):
+            continue
+        meant = difflib.get_close_matches(key.lower(), KEYS, cutoff=0.75)
+        advice = f"did you mean {meant[0]!r}?" if meant else f'use {", ".join(KEYS)}, or "note" for a remark'
+        raise InputError(f"unknown key {key!r}: {advice}")
+
+
+def check_folder_name(name: str) -> None:
+    def is_letter(char: str) -> bool:  # in many scripts, vowels are marks
+        return unicodedata.category(char)[0] in "LMN" or char in "_\u200c\u200d"
+
+    if not (name and is_letter(name[0]) and all(is_letter(char) or char in " .+()-" for char in name)):
+        raise InputError(f"the experiment's name {name!r} becomes a folder: use letters, digits, spaces and . + - _")
+    if len(name.encode()) > 255:
+        raise InputError(f"the experiment's name {name:.20}... is too long for a folder: shorten it")
+
+
+def parse_tasks(raw: Any, known: Collection[str]) -> list[list[str]]:
+    if not (isinstance(raw, list) and raw and all(isinstance(names, list) and names for names in raw)):
+        raise InputError('an experiment is a list of tasks, each a list of classes: [["animal"], ["cow"]]')
+    return [[parse_name(name, known) for name in names] for names in raw]
+
+
+def check_tasks(plan: Plan) -> None:
+    task_of: dict[str, int] = {}
+    for task, names in enumerate(plan.tasks):
+        for name in names:
+            if name in task_of:
+                raise InputError(f"{name!r} is named in task {task_of[name]} and again in task {task}: name it once")
+            if name not in plan.paths and name != BACKGROUND:
+                raise InputError(f'task {task} names {name!r}, which is not in "classes": check its spelling')
+            task_of[name] = task
+    if len(task_of) > MAX_CLASSES:
+        raise InputError(f"the experiment names {len(task_of)} classes, over the limit of {MAX_CLASSES}")
+    for name, task in task_of.items():
+        for above in plan.paths.get(name, []):
+            if task_of.get(above, 0) > task:
+                raise InputError(f"{above!r} is named after its descendant {name!r}: move it to task {task} or earlier")
+
+
+def check_published(published: Any, plan: Plan) -> None:
+    """The report reads these only when training is over, so their shape is checked before."""
+
+    def numbers(values: Any) -> bool:
+        return all(isinstance(value, int | float) for value in values)
+
+    def fits(figures: dict[str, Any]) -> bool:
+        rows = figures.get("iou", [{}] * len(plan.tasks))
+        if len(rows) != len(plan.tasks) or not all(numbers(row.values()) for row in rows):
+            return False
+        if "all_paper" not in figures:
+            return "iou" in figures
+        means = figures["by_task_paper"]
+        return len(means) == len(plan.tasks) and numbers([*means, figures["all_paper"]])
+
+    try:
+        valid = all(map(fits, published.get(plan.name, {}).values()))
+    except (AttributeError, KeyError, TypeError):
+        valid = False
+    if not valid:
+        example = '{"EXPERIMENT": {"METHOD": {"by_task_paper": [a number for each task], "all_paper": 39.3}}}'
+        raise InputError(f'"published" must look like {example}')
+
+
+def parse_name(raw: Any, known: Collection[str] = ()) -> str:
+    """A class name. Tools' spellings of background are background, unless a checkpoint has a class of that name."""
+    if not (isinstance(raw, str) and raw.strip()):
+        raise InputError(f"{raw!r:.60} is not a class name: write text in double quotes")
+    name = unicodedata.normalize("NFC", " ".join(raw.split()))
+    return BACKGROUND if name.lower().strip("_") == BACKGROUND and name not in known else name
+
+
+def parse_value(raw: Any, owner: str) -> Value:
+    text = str(raw).strip().lower().removesuffix(".0")
+    if re.fullmatch("#[0-9a-f]{6}", text):
+        return text
+    if re.fullmatch("[0-9]{1,5}", text) and int(text) < 2**16:
+        return int(text)
+    raise InputError(f'{owner!r} has the value {raw!r:.60}: expected a whole number from 0 to 65535, or "#rrggbb"')
+
+
+def continued(plan: Plan, old: Plan) -> Plan:
+    """`plan` as the continuation of a checkpoint's. Classes are matched by name."""
+    for name, task in old.task_of.items():
+        if plan.task_of.get(name) != task:
+            raise InputError(f"the checkpoint learned {name!r} in task {task}: list it there in the experiment")
+    for name in plan.channels(old.last):
+        if name not in old.task_of:
+            raise InputError(f"the checkpoint does not know {name!r}: name it in a task after task {old.last}")
+    for name, path in old.paths.items():
+        moved = (set(path) ^ set(plan.paths.get(name, path))) & old.task_of.keys()
+        if moved - {BACKGROUND}:
+            raise InputError(f"{name!r} has moved: the checkpoint has it at {path}. Put it back there")
+    # What the new tree leaves out is still in the photos, and stays with the class that had it.
+    paths = dict(plan.paths)
+    for name, leaves in old.owned(old.last).items():
+        below = [leaf for leaf in plan.leaves if name in plan.paths[leaf]]
+        lone_child = leaves == [name] and len(below) == 1 and below != [name]
+        for leaf in [f"{name} (other)"] if lone_child else leaves:  # without a remainder it would be no split
+            paths.setdefault(leaf, [*plan.paths.get(name, []), leaf])
+    return replace(plan, tasks=old.tasks + plan.tasks[len(old.tasks) :], paths=paths)
+
+
+def titles(plan: Plan) -> dict[str, str]:
+    """The final classes, family by family, as the paper shows them: a remainder as `flat (sidewalk)`."""
+    owned, retained = plan.owned(plan.last), plan.groups()["retained"]
+    shown = {}
+    for name in sorted(owned, key=lambda name: plan.tasks[0].index(plan.class_of(name, 0))):
+        listed = name in retained and owned[name] not in ([name], [f"{name} (other)"])
+        shown[name] = f"{name} ({', '.join(owned[name])})" if listed else name
+    return shown

@@ -1,0 +1,101 @@
+"""The network, rearranged to run faster. It computes the same; nothing here is method."""
+
+import copy
+from itertools import pairwise, product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from cleo_seg.model import Branches, DeepLab
+
+
+def for_training(net: DeepLab) -> None:
+    """Swap faster layers in. Weights and their names stay as they are."""
+    pool_channels_last(net)
+    for module in list(net.modules()):
+        for name, child in module.named_children():
+            if TapConv.suits(child):
+                setattr(module, name, TapConv(child))
+
+
+def frozen(net: DeepLab, device: torch.device, dtype: torch.dtype) -> DeepLab:
+    """A copy for inference alone: folded, and with weights already in the `dtype` that autocast would give them."""
+    folded = fold(copy.deepcopy(net).eval()).requires_grad_(False).to(device, memory_format=torch.channels_last)
+    pool_channels_last(folded)
+    for part in (folded.stem, folded.stages, folded.head):
+        part.to(dtype)
+    return folded
+
+
+def fold(module: Any) -> Any:
+    """Fold branches and batch norms into plain convolutions, in place. `module` must be in eval mode."""
+    if isinstance(module, Branches):
+        return module.mean()
+    for name, child in list(module.named_children()):
+        setattr(module, name, fold(child))
+    for (name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
+        if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+            setattr(module, name, fuse_conv_bn_eval(conv, norm))
+            setattr(module, norm_name, nn.Identity())
+    return module
+
+
+def pool_channels_last(net: DeepLab) -> None:
+    branches = net.head[0].convs
+    branches[-1] = ImagePooling(*branches[-1])
+
+
+class ImagePooling(nn.Sequential):
+    """torchvision's ASPPPooling, kept channels-last both ways: one tensor that is not slows all that it meets."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x.permute(0, 2, 3, 1).mean((1, 2))[..., None, None]
+        for layer in list(self)[1:]:
+            y = layer(y)
+        return y.expand(-1, -1, *x.shape[2:]).contiguous(memory_format=torch.channels_last)
+
+
+class TapConv(nn.Module):
+    """A convolution with stride 1 that keeps the size, whose gradient is faster in bfloat16 on a CPU."""
+
+    @staticmethod
+    def suits(conv: nn.Module) -> bool:
+        if not isinstance(conv, nn.Conv2d) or conv.bias is not None or conv.stride != (1, 1):
+            return False
+        return conv.kernel_size[0] == 1 or conv.dilation[0] > 2
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__()
+        self.weight, self.padding, self.dilation = conv.weight, conv.padding, conv.dilation
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and x.dtype == torch.bfloat16:
+            return GradientByTaps.apply(x, self.weight.to(x.dtype), self.padding, self.dilation)
+        return F.conv2d(x, self.weight, None, 1, self.padding, self.dilation)
+
+
+class GradientByTaps(torch.autograd.Function):
+    """The weight's gradient as one matrix product for each tap, which skips the padding that most ASPP taps see."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, padding: Any, dilation: Any) -> Tensor:
+        context.save_for_backward(x, weight)
+        context.reach, context.rate = padding[0], dilation[0]
+        return F.conv2d(x, weight, None, 1, padding, dilation)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        x, weight = context.saved_tensors
+        reach, rate = context.reach, context.rate
+
+        def pixels(tensor: Tensor, down: int, right: int) -> Tensor:  # (B, C, H, W) -> (those that overlap, C)
+            tensor = tensor[..., max(down, 0) : min(down, 0) or None, max(right, 0) : min(right, 0) or None]
+            return tensor.permute(0, 2, 3, 1).flatten(0, 2)
+
+        offsets = product(range(-reach, reach + 1, rate), repeat=2)
+        taps = torch.stack([pixels(gradient, -down, -right).T @ pixels(x, down, right) for down, right in offsets], 1)
+        by_weight = taps.unflatten(1, weight.shape[2:]).permute(0, 3, 1, 2)
+        return F.conv_transpose2d(gradient, weight, None, 1, reach, dilation=rate), by_weight, None, None

@@ -1,0 +1,357 @@
+"""Finding photos and their labels: the paper's three datasets as they unpack, own folders and annotation exports."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from cleo_seg import classlists, files, images, shapes
+from cleo_seg.errors import InputError, a_few
+from cleo_seg.folders import LOSSLESS, PHOTO_TYPES, Files, entries, named, photos_in, subfolders, walk
+
+# What tools call each kind of folder, in any letter case
+SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
+PHOTOS = ("images", "image", "imgs", "img", "img_dir", "photos", "jpegimages")
+MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclasspng", "segmentationclass")
+ADVICE = "put photos in train/images and their masks in train/masks/NAME.png, or give an export of labelme or COCO JSON"
+
+
+class Pair(NamedTuple):
+    photo: Path
+    mask: Path
+    drawing: shapes.Drawing | None = None  # if `mask` is a JSON file
+
+
+@dataclass
+class Found:
+    """What a data folder holds, before any image is opened."""
+
+    splits: dict[str, list[Pair]] = field(default_factory=lambda: {"train": [], "val": []})
+    classes: classlists.ClassList | None = None
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, split: str, photos: Files, masks: Files) -> None:
+        """The one pairing rule: a photo and its mask have the same name."""
+        for name, photo in photos.items():
+            if name not in masks:
+                self.problems.append(f"{photo} has no mask: add one of that name, or remove the photo")
+        for name, mask in masks.items():
+            if name not in photos:
+                self.problems.append(f"{mask} has no photo: add one of that name, or remove the mask")
+        self.splits[split] += [Pair(photos[name], masks[name]) for name in sorted(photos) if name in masks]
+
+
+def find(root: Path, layout: str = "own") -> Found:
+    readers = {"cityscapes": cityscapes, "voc": voc, "mapillary": mapillary, "own": own}
+    if str(layout) not in readers:
+        raise InputError(f'"layout" is {layout!r}: choose from {", ".join(readers)}')
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder: point --data at the dataset")
+    found = Found()
+    readers[layout](root, found)
+    if layout != "own" and not found.splits["val"]:
+        found.problems.insert(0, f"{root} has no validation split: unpack all of the dataset, with its lists")
+    return found
+
+
+# The paper's datasets
+
+
+def cityscapes(root: Path, found: Found) -> None:
+    advice = "unpack leftImg8bit_trainvaltest.zip and gtFine_trainvaltest.zip there"
+    photos, masks = (locate(root, f"{part}/train", advice) / part for part in ("leftImg8bit", "gtFine"))
+    for split in SPLITS:
+        found.add(
+            split,
+            named(walk(photos / split), ("_leftimg8bit.png",), found.problems),
+            named(walk(masks / split), ("_gtfine_labelids.png",), found.problems),
+        )
+
+
+def mapillary(root: Path, found: Found) -> None:
+    root = locate(root, "training/v2.0/labels", "unpack Mapillary Vistas v2.0 there; the labels of v1.2 will not do")
+    for split, folder in (("train", root / "training"), ("val", root / "validation")):
+        masks = named(walk(folder / "v2.0/labels"), (".png",), found.problems)
+        found.add(split, photos_in(folder / "images", found.problems), masks)
+
+
+def voc(root: Path, found: Found) -> None:
+    root = locate(root, "JPEGImages", "unpack VOCtrainval_11-May-2012.tar there")
+    masks = named(walk(root / "SegmentationClass"), (".png",), found.problems)
+    add_by_lists(root, photos_in(root / "JPEGImages", found.problems), masks, found)
+
+
+def locate(root: Path, part: str, advice: str) -> Path:
+    """The folder that holds `part`: `root`, or one up to two levels below, where archives tend to unpack."""
+    for pattern in (part, f"*/{part}", f"*/*/{part}"):
+        places = [path.parents[part.count("/")] for path in root.glob(pattern) if "__MACOSX" not in path.parts]
+        if len(places) > 1:
+            raise InputError(f"both {places[0]} and {places[1]} hold {part}: point --data at one of them")
+        if places:
+            return places[0]
+    raise InputError(f"{root} has no folder {part}: {advice}")
+
+
+def add_by_lists(root: Path, photos: Files, masks: Files, found: Found) -> None:
+    """Split by VOC's lists. Without one for training, all that is not for validation trains."""
+    texts = named(walk(root / "ImageSets/Segmentation"), (".txt",), found.problems)
+    lists = {
+        split_of(name): read_list(path) for name, path in texts.items() if name.lower() in sum(SPLITS.values(), ())
+    }
+    val = lists.get("val", set())
+    extra = augmented_masks(root, found.problems)  # their list is in no official archive
+    train = (lists.get("train", photos.keys() | masks.keys()) | extra.keys()) - val
+    for split, names, source in (("train", train, masks | extra), ("val", val, masks)):
+        for name in sorted(names - photos.keys() - source.keys()):
+            found.problems.append(f"{root} lists {name!r}, which has no photo: check the name")
+        listed = sorted(names)
+        found.add(split, {n: photos[n] for n in listed if n in photos}, {n: source[n] for n in listed if n in source})
+
+
+def augmented_masks(root: Path, problems: list[str]) -> Files:
+    """SegmentationClassAug: in VOC2012, or unzipped beside it or beside VOCdevkit."""
+    full = root.absolute()
+    in_devkit = full.parent.name == "VOCdevkit"
+    for place in [root, *full.parents[:2]] if in_devkit else [root]:
+        for folder in subfolders(place, ["segmentationclassaug"]):
+            inner = subfolders(folder, ["segmentationclassaug"])  # unzipped into a folder of its own name
+            return named(walk(inner[0] if inner else folder), (".png",), problems)
+    return {}
+
+
+def read_list(path: Path) -> set[str]:
+    """The names in a split list. A line is a name, or the paths of a photo and its mask."""
+    names = set()
+    for line in filter(None, files.read_lines(path)):
+        name = line.split()[0].partition("JPEGImages/")[2] if "JPEGImages/" in line else line
+        name = name.rpartition(".")[0] if name.lower().endswith(PHOTO_TYPES) else name
+        names.add(unicodedata.normalize("NFC", name))
+    if not names:
+        raise InputError(f"{path} is empty: list the split's photos in it, one name a line")
+    return names
+
+
+# Own data
+
+
+def own(root: Path, found: Found) -> None:
+    if any(root.glob("task-*-annotation-*")) or any(root.glob("*/*/task-*-annotation-*")):
+        raise InputError(
+            f"{root} holds Label Studio's brush export, one opacity image per region: export as COCO, or merge "
+            "each photo's regions into one PNG of class values, train/masks/NAME.png, beside train/images/NAME.jpg"
+        )
+    root = unwrapped(root)
+    splits = split_folders(root)
+    photo_folders = folders_for(root, PHOTOS) or splits or {"train": root}
+    mask_folders = folders_for(root, MASKS)
+    if mask_folders or not (add_labelme(root, photo_folders, found) or add_coco(root, found)):
+        add_masks(root, photo_folders, mask_folders, found)
+    if not any(found.splits.values()):
+        holds = a_few((entry.name for entry in entries(root)), 8) or "nothing"
+        raise InputError(f"{root} holds no photos with labels, only {holds}: {ADVICE}", *found.problems[:1])
+    if "val" in splits and not found.splits["val"] and any(walk(splits["val"])):
+        found.problems.append(f"{splits['val']} gives no photo with labels: lay it out like the training split")
+    found.notes += unread_images(root, found)
+
+
+def unwrapped(root: Path) -> Path:
+    """`root`, or the one folder up to two levels below it that an archive has unpacked into."""
+
+    def holds_data(folder: Path) -> bool:
+        if subfolders(folder, (*SPLITS["train"], *SPLITS["val"], *PHOTOS, *MASKS)):
+            return True
+        return any(name.lower().endswith(PHOTO_TYPES) for name, _ in walk(folder, deep=False))
+
+    level = [root]
+    for _ in range(3):
+        places = list(filter(holds_data, level))
+        places = [place for place in places if place.name.lower() != "segmentationclassaug"]
+        if len(places) > 1:
+            raise InputError(f"{root} holds {a_few(places)}, and no folder of a known name: {ADVICE}")
+        if places:
+            return places[0]
+        level = [inner for folder in level for inner in subfolders(folder)]
+    return root
+
+
+def split_of(name: str) -> str | None:
+    """The split that a word of a name stands for, as in instances_val2017."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((split for split, names in SPLITS.items() if set(words) & set(names)), None)
+
+
+def one_of(folders: list[Path]) -> Path | None:
+    """Of folders that may serve for the same thing, the one that does."""
+    usual = [folder for folder in folders if folder.name in ("images", "masks")]
+    if len(usual or folders) > 1:
+        raise InputError(f"both {folders[0]} and {folders[1]} could be meant: merge them, or rename one")
+    return next(iter(usual or folders), None)
+
+
+def split_folders(folder: Path) -> dict[str, Path]:
+    return {split: inner for split, names in SPLITS.items() if (inner := one_of(subfolders(folder, names)))}
+
+
+def folders_for(root: Path, kind: Collection[str]) -> dict[str, Path]:
+    """Each split's folder of photos or of masks: SPLIT/KIND, or KIND/SPLIT, or KIND for training alone."""
+
+    def of_kind(parent: Path) -> Path | None:
+        folders = subfolders(parent, kind)
+        return one_of([each for each in folders if any(name.lower().endswith(PHOTO_TYPES) for name, _ in walk(each))])
+
+    inside = {split: folder for split, parent in split_folders(root).items() if (folder := of_kind(parent))}
+    if inside or not (top := of_kind(root)):
+        return inside
+    return split_folders(top) or {"train": top}
+
+
+def add_masks(root: Path, photo_folders: dict[str, Path], mask_folders: dict[str, Path], found: Found) -> None:
+    if mask_folders and photo_folders == {"train": root} and not named(walk(root, deep=False), PHOTO_TYPES, []):
+        raise InputError(f"{root} holds masks, but no folder such as images or JPEGImages: add its photos")
+    for split in SPLITS:
+        beside = photo_folders.get(split)
+        apart = mask_folders.get(split)
+        listing = list(walk(beside, deep=beside != root)) if beside else []
+        if apart:
+            photos = named([file for file in listing if apart not in file[1].parents], PHOTO_TYPES, found.problems)
+            masks = masks_for(photos, list(walk(apart)), found.problems)
+        else:
+            photos, masks = photos_beside_masks(listing, found.problems)
+        if (root / "ImageSets/Segmentation").is_dir() and photo_folders.keys() == {"train"}:
+            add_by_lists(root, photos, masks, found)
+            break
+        found.add(split, photos, masks)
+    read_class_list([root, *split_folders(root).values()], found)
+
+
+def shared_suffix(mask_names: Collection[str], photo_names: Collection[str]) -> str:
+    """What most masks add to their photo's name, such as _mask."""
+    votes = Counter(name[end:] for name in mask_names for end in range(1, len(name)) if name[:end] in photo_names)
+    return max(votes, key=votes.__getitem__, default="")
+
+
+def without(suffix: str, masks: Files) -> Files:
+    return {name[: len(name) - len(suffix)]: path for name, path in masks.items()}
+
+
+def masks_for(photos: Files, listing: list[tuple[str, Path]], problems: list[str]) -> Files:
+    """The masks in a folder of their own, by their photos' names."""
+    lossless = named(listing, LOSSLESS[1:], []) | named(listing, LOSSLESS[:1], problems)
+    # A file of another type counts where there is none better, so that it is refused for what it is.
+    others = {name.rpartition(".")[0]: path for name, path in listing}
+    masks = {name: path for name, path in others.items() if name in photos} | lossless or others
+    if not masks.keys() <= photos.keys():
+        suffix = shared_suffix(masks, photos)
+        if all(name.endswith(suffix) for name in masks):
+            return without(suffix, masks)
+    return masks
+
+
+def photos_beside_masks(listing: list[tuple[str, Path]], problems: list[str]) -> tuple[Files, Files]:
+    """Photos and masks from one folder: x.jpg beside x_mask.png, or beside x.png."""
+    names = named(listing, PHOTO_TYPES, [])
+    suffix = shared_suffix([name for name in names if not name[-1:].isdigit()], names)
+    if suffix:
+        masks = named(listing, tuple(suffix.lower() + ending for ending in PHOTO_TYPES), problems)
+    else:
+        lossy = named(listing, PHOTO_TYPES[len(LOSSLESS) :], [])
+        masks = {name: path for name, path in named(listing, LOSSLESS, problems).items() if name in lossy}
+    taken = set(masks.values())
+    return named([file for file in listing if file[1] not in taken], PHOTO_TYPES, problems), masks
+
+
+def read_class_list(folders: list[Path], found: Found) -> None:
+    paths = [path for folder in folders for name, path in walk(folder, False) if name.lower() in classlists.FILE_NAMES]
+    pairs = found.splits["train"] + found.splits["val"]
+    if paths and pairs:
+        with images.opened(pairs[0].mask) as mask:
+            grey = mask.mode not in ("RGB", "RGBA", "P")
+        found.classes = classlists.read(paths[0], grey)
+        for path in paths[1:]:
+            if path.name == paths[0].name and classlists.read(path, grey).values != found.classes.values:
+                raise InputError(f"{paths[0]} and {path} list different classes: export both splits together")
+
+
+def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found) -> bool:
+    """NAME.json beside each photo, or in a folder where its mask would be. Returns whether there is any."""
+    names, lines, before = set[str](), 0, len(found.problems)
+    for split, folder in photo_folders.items():
+        listing = list(walk(folder, deep=folder != root))
+        apart = [file for each in subfolders(folder.parent, MASKS) for file in walk(each)] if folder != root else []
+        photos, texts = named(listing, PHOTO_TYPES, []), named(listing + apart, (".json",), [])
+        if photos.keys().isdisjoint(texts):
+            continue
+        drawings, damaged = {}, set()
+        for name, path in texts.items():
+            try:
+                if shapes.is_labelme(content := files.read_json(path)):
+                    drawings[path], passed_over = shapes.labelme(path, content)
+                    names.update(drawings[path].names)
+                    lines += passed_over
+            except InputError as error:
+                found.problems.append(str(error))
+                damaged.add(name)
+        if drawings:
+            photos = {
+                name: path for name, path in named(listing, PHOTO_TYPES, found.problems).items() if name not in damaged
+            }
+            found.add(split, photos, {name: path for name, path in texts.items() if path in drawings})
+            found.splits[split] = [pair._replace(drawing=drawings[pair.mask]) for pair in found.splits[split]]
+    if lines:
+        found.notes.append(f"Not read: {lines} points and lines, which have no area")
+    if names:
+        found.classes = classlists.of_names(root, names)
+    return bool(names or found.problems[before:])
+
+
+def add_coco(root: Path, found: Found) -> bool:
+    """COCO JSON at the top, in a split's folder or in annotations. Returns whether there is any."""
+    ids: dict[str, int] = {}
+    sources: dict[str, Path] = {}
+    for folder in (root, *split_folders(root).values(), *subfolders(root, ["annotations"])):
+        for name, path in named(walk(folder, deep=False), (".json",), found.problems).items():
+            if name == "hierarchy" or name.startswith(("captions_", "person_keypoints_")):
+                continue
+            if "test" in re.findall("[a-z]+", name.lower()):
+                found.notes.append(f"Not read: {path.name}")
+                continue
+            if not shapes.is_coco(content := files.read_json(path)):
+                continue
+            split = (split_of(folder.name) if folder != root else None) or split_of(name) or "train"
+            if sources.setdefault(split, path) != path:
+                raise InputError(f"both {sources[split]} and {path} are for one split: merge them, or remove one")
+            drawings, numbers = shapes.coco(path, content)
+            del content
+            for label, number in numbers.items():  # splits are matched by name, as their ids may differ
+                ids.setdefault(label, max(ids.values()) + 1 if number in ids.values() else number)
+            add_drawings(root, path, split, drawings, found)
+    if sources:
+        found.classes = classlists.of_shapes(next(iter(sources.values())), ids)
+    return bool(sources)
+
+
+def add_drawings(root: Path, path: Path, split: str, drawings: dict[str, shapes.Drawing], found: Found) -> None:
+    """Find the photos that a COCO file names: beside it, or in a folder of photos or of its subset."""
+    subsets = {path.stem.lower().removeprefix("instances_"), *SPLITS[split]}
+    parents = [*subfolders(path.parent, PHOTOS), *subfolders(root, PHOTOS), root]
+    places = [path.parent, *(inner for parent in parents for inner in subfolders(parent, subsets)), *parents]
+    for name, drawing in sorted(drawings.items()):
+        spellings = (name, name.rpartition("/")[2])  # some tools write the path that the photo had on their machine
+        options = (place / each for each in spellings for place in places if not os.path.isabs(each))
+        if photo := next(filter(os.path.isfile, options), None):
+            found.splits[split].append(Pair(photo, path, drawing))
+        else:
+            found.problems.append(f"{path} lists {name!r}, which is no photo there: export with the images")
+
+
+def unread_images(root: Path, found: Found) -> list[str]:
+    """A line on the images that are not used, such as those in test, by folder."""
+    used = {path for pairs in found.splits.values() for pair in pairs for path in pair[:2]}
+    unread = (name for name, path in walk(root) if name.lower().endswith(PHOTO_TYPES) and path not in used)
+    folders = Counter(name.rpartition("/")[0] or "the top folder" for name in unread)
+    return [f"Not read: {a_few(f'{count} images in {name}' for name, count in folders.items())}"] if folders else []

@@ -1,0 +1,103 @@
+"""A checkpoint of any method, ready for use from Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from cleo_seg import checkpoints, data, images, migration, tiles
+from cleo_seg.checkpoints import Checkpoint
+from cleo_seg.cleave import Cleave
+from cleo_seg.machine import Machine
+from cleo_seg.model import DeepLab
+
+
+class Tapped(nn.Module):
+    """Our network as Cleave takes any: from images (B, 3, H, W) to logits, with a layer for each map to hook."""
+
+    LAYERS = [f"taps.{index}" for index in range(5)]
+
+    def __init__(self, net: DeepLab, machine: Machine) -> None:
+        super().__init__()
+        self.net, self.machine = machine.frozen(net), machine
+        self.taps = nn.ModuleList(nn.Identity() for _ in self.LAYERS)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """images: uint8, or floats from 0 to 1."""
+        pixels = images.movedim(1, 3) * 255 if images.is_floating_point() else images.movedim(1, 3)
+        with self.machine.autocast(), self.machine.without_tf32():
+            *maps, logits = self.net(pixels)
+        for tap, each in zip(self.taps, maps, strict=True):
+            tap(each)
+        return logits
+
+
+class Segmenter:
+    """`Segmenter("task1.pt")("photo.jpg")` gives labels, and `classes` names them. `model` is the torch module."""
+
+    def __init__(self, checkpoint: str | Path | Checkpoint, machine: Machine | None = None) -> None:
+        stored = checkpoint if isinstance(checkpoint, Checkpoint) else checkpoints.load(Path(checkpoint))
+        self.machine = machine or Machine()
+        self.plan, self.recipe, self.bits = stored.plan, stored.recipe, stored.bits or 16
+        known = stored.classes[: len(stored.weights["classifier.bias"])]
+        net = stored.network()
+        self.widths = net.widths
+        self.model = Cleave(Tapped(net, self.machine).eval(), known, layers=Tapped.LAYERS)
+        if stored.cleave:
+            self.model.recall(migration.memory_of(stored))
+        self.model.to(self.machine.device)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.model.classes
+
+    def __call__(self, photo: Any) -> Any:
+        """Labels (H, W) uint8 for a path, a PIL image or an array, upright by its EXIF tag. Several give a list."""
+        if is_several(photo):
+            return [self(each) for each in photo]
+        image, size = self.prepare(photo)
+        return self.label(image, size)[0].cpu().numpy()
+
+    def probabilities(self, photo: Any) -> Any:
+        """Each class's probability (N, H, W) float32. A class that Cleave has split shares its own with its parts."""
+        if is_several(photo):
+            return [self.probabilities(each) for each in photo]
+        image, size = self.prepare(photo)
+        return self.model.probabilities(image.movedim(3, 1), size)[0].cpu().numpy()
+
+    def label(self, batch: Tensor, size: Sequence[int]) -> Tensor:
+        """Labels (B, *size) uint8 for photos (B, H, W, 3) uint8 at the network's scale."""
+        logits, margins = self.model.coarse(batch.movedim(3, 1))
+        each = (
+            tiles.label(logits[i], self.model.cuts, [margin[i] for margin in margins], size) for i in range(len(batch))
+        )
+        return torch.stack(list(each))
+
+    def prepare(self, photo: Any) -> tuple[Tensor, tuple[int, int]]:
+        """A photo as a batch (1, h, w, 3) at the network's scale, and its own height and width."""
+        if isinstance(photo, str | Path):
+            photo = images.read_photo(Path(photo), True, self.bits)
+        else:
+            photo = images.as_rgb(photo if isinstance(photo, Image.Image) else from_array(photo), True, self.bits)
+        scaled = photo.resize(data.network_size(photo.size, self.recipe), Image.Resampling.BILINEAR)
+        batch = torch.from_numpy(np.array(scaled))[None].to(self.machine.device, non_blocking=True)
+        return batch, (photo.height, photo.width)
+
+
+def is_several(photo: Any) -> bool:
+    return isinstance(photo, list | tuple) or getattr(photo, "ndim", 0) == 4
+
+
+def from_array(photo: Any) -> Image.Image:
+    array = np.asarray(photo)
+    grey = array.ndim == 2 and array.dtype in (np.uint8, np.uint16)
+    colour = array.ndim == 3 and array.dtype == np.uint8 and array.shape[2] in (3, 4)
+    if not (grey or colour) or not array.size:
+        raise ValueError(
+            f"a photo is (H, W, 3) RGB or (H, W) grey, in uint8, and this is {array.shape} in {array.dtype}"
+        )
+    return Image.fromarray(array)

@@ -1,0 +1,104 @@
+"""A task in training: its progress lines, its log, the check for divergence, and going on after a kill."""
+
+import csv
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cleo_seg import checkpoints, files, states
+from cleo_seg.data import Crops
+from cleo_seg.errors import InputError
+from cleo_seg.machine import Machine
+
+CHECK_EVERY = 50  # steps between looks at the loss; each look makes the host wait for the device
+MAX_WEIGHT = 1000  # batch norm can keep the loss finite long after the weights have blown up
+LOG_HEADER = ["task", "step", "rate", "loss"]
+
+
+class Progress:
+    """`state` is what `path` holds: all that is needed to go on after the last finished epoch."""
+
+    def __init__(self, crops: Crops, machine: Machine, path: Path, log: Path, origin: str) -> None:
+        self.crops, self.machine, self.path, self.log = crops, machine, path, log
+        self.state: dict[str, Any] = {"epochs": 0, "seconds": 0.0, "log": [], "origin": origin}
+        self.state |= {"batch_size": crops.recipe.batch_size, "steps": crops.steps * crops.recipe.epochs}
+        stored = self.state | checkpoints.read(path) if path.exists() else self.state
+        if stored["origin"] != origin:
+            raise InputError(f"{path} belongs to another task or run: delete it to redo this task")
+        if stored["batch_size"] == crops.recipe.batch_size or stored["epochs"] == crops.recipe.epochs:
+            self.state = stored
+        if self.state["epochs"]:
+            machine.say(f"  {self.state['epochs']} of {crops.recipe.epochs} epochs are done, in {path}")
+        self.write_log()
+        self.clock = time.perf_counter()
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.state["epochs"] == self.crops.recipe.epochs)
+
+    def resume(self, net: nn.Module, method: nn.Module, optimizer: torch.optim.Optimizer) -> range:
+        """Put these as they were after the last finished epoch. Returns the epochs that are left."""
+        self.net, self.method, self.optimizer = net, method, optimizer
+        if self.state["epochs"]:
+            try:
+                net.load_state_dict(self.state["network"])
+                optimizer.load_state_dict(self.state.pop("optimizer"))
+            except (RuntimeError, ValueError, KeyError):
+                raise InputError(f"{self.path} belongs to another task or run: delete it to redo this task") from None
+            states.restore(method, self.state.get("method_state", {}), self.machine.device)
+        self.step = self.first_step = self.state["epochs"] * self.crops.steps
+        self.started = time.perf_counter()
+        self.pending: list[tuple[float, Tensor]] = []
+        return range(self.state["epochs"], self.crops.recipe.epochs)
+
+    def record(self, loss: Tensor) -> None:
+        self.step += 1
+        self.pending.append((self.optimizer.param_groups[0]["lr"], loss))
+        if self.step % self.crops.steps == 0 or len(self.pending) == CHECK_EVERY:
+            self.look()
+
+    def look(self) -> None:
+        """Log the pending steps, and stop a run that diverges before anything of it is saved."""
+        rates, on_device = zip(*self.pending, strict=True)
+        losses = self.machine.total(torch.stack(on_device)).cpu()
+        first = self.step - len(losses) + 1
+        largest = torch.stack([weight.detach().abs().amax() for weight in self.net.parameters()]).max()
+        if not (losses.isfinite().all() and largest < MAX_WEIGHT):
+            iteration = min(first + int(losses.isfinite().cumprod(0).sum()), self.step)
+            raise FloatingPointError(f"task {self.crops.task} diverged at iteration {iteration}")
+        self.state["log"] += zip(range(first, self.step + 1), rates, losses.tolist(), strict=True)
+        self.pending = []
+
+        recipe = self.crops.recipe
+        pace = (time.perf_counter() - self.started) / (self.step - self.first_step)
+        left = timedelta(seconds=round(pace * (self.state["steps"] - self.step)))
+        self.machine.say(
+            f"  epoch {self.state['epochs'] + 1}/{recipe.epochs}  step {self.step}  loss {losses.mean():.4f}  "
+            f"{recipe.batch_size / pace:.1f} images/s  {left} left"
+        )
+
+    def end_epoch(self) -> None:
+        self.machine.share_buffers(self.net)
+        self.machine.share_buffers(self.method)
+        self.state["epochs"] += 1
+        self.state["seconds"] += time.perf_counter() - self.clock
+        self.state["network"] = self.net.state_dict()
+        self.state["method_state"] = states.of(self.method)
+        self.state["optimizer"] = None if self.finished else self.optimizer.state_dict()
+        if self.machine.rank == 0:
+            checkpoints.save(self.path, self.state)
+        self.write_log()
+        self.clock = time.perf_counter()
+
+    def write_log(self) -> None:
+        """The earlier tasks' rows, then this task's as they were saved: no step is missing or there twice."""
+        if self.machine.rank > 0:
+            return
+        rows = list(csv.reader(files.read_lines(self.log)))[1:] if self.log.exists() else []
+        earlier = [row for row in rows if row and row[0].isdigit() and int(row[0]) < self.crops.task]
+        own = [(self.crops.task, step, f"{rate:.8g}", f"{loss:.8g}") for step, rate, loss in self.state["log"]]
+        files.write_csv(self.log, [LOG_HEADER, *earlier, *own])

@@ -1,0 +1,87 @@
+"""The losses of methods.py a few rows at a time: full-size logits cost more time and memory than the network does."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from cleo_seg import methods
+
+BUDGET = {"cpu": 2**20}  # logits in a strip that fits the cache. Elsewhere 64 times as many, for few kernel launches.
+
+
+class InStrips(torch.overrides.TorchFunctionMode):
+    """Inside this block, the `swappable` functions of methods.py give the same values and first gradients, leaner."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return SWAPS.get(function, function)(*args, **kwargs or {})
+
+
+def pixel_map(per_pixel: Callable[..., Tensor], *logits_then_labels: Tensor) -> Tensor:
+    *logits, labels = logits_then_labels
+    with torch.autocast(labels.device.type, enabled=False):
+        return torch.cat([per_pixel(*strip) for strip in strips(logits, labels)], 1)
+
+
+def pixel_mean(per_pixel: Callable[..., Tensor], *logits_then_labels: Tensor) -> Tensor:
+    """Each strip's gradient is taken at once, so that its tensors are freed while they are still in the cache."""
+    logits, *others, labels = logits_then_labels
+    source = methods.precise(logits).detach()
+    with torch.autocast(labels.device.type, enabled=False):
+        one_row = next(strips([source, *others], labels, rows=1))
+        # That serves the first logits alone. A loss with a parameter of its own needs all of autograd.
+        if per_pixel(*one_row).requires_grad or not (logits.requires_grad and torch.is_grad_enabled()):
+            return pixel_map(per_pixel, *logits_then_labels).mean()
+        total = source.new_zeros(())
+        for strip in strips([source.requires_grad_(), *others], labels):
+            part = per_pixel(*strip).sum() / labels.numel()
+            part.backward()
+            total += part.detach()
+    assert source.grad is not None
+    return total + ((logits - logits.detach()) * source.grad).sum()
+
+
+def window_distance(delta: Tensor, size: int) -> Tensor:
+    """Computed again in the backward pass: RCIL's six sizes would else each keep a copy of every map."""
+    return checkpoint(methods.window_distance, delta, size, use_reentrant=False, preserve_rng_state=False)
+
+
+SWAPS: dict[Any, Any] = {
+    methods.pixel_map: pixel_map,
+    methods.pixel_mean: pixel_mean,
+    methods.window_distance: window_distance,
+}
+
+
+def strips(logits: Sequence[Tensor], labels: Tensor, rows: int | None = None) -> Iterator[list[Tensor]]:
+    """Some rows of each of the `logits` (B, C, h, w), enlarged bilinearly to the labels (B, H, W), and of these."""
+    batch, height, width = labels.shape
+    step = rows or max(BUDGET.get(labels.device.type, 2**26) // (batch * logits[0].shape[1] * width), 1)
+    for top in range(0, height, step):
+        span, enlarged = slice(top, top + step), []
+        for x in logits:
+            if x.shape[2:] == (height, width):
+                enlarged.append(methods.precise(x[:, :, span]))
+            else:
+                part, down, across = tile(x, (height, width), span, slice(None))
+                enlarged.append(down @ (part @ across))
+        yield [*enlarged, labels[:, span]]
+
+
+def tile(x: Tensor, size: Sequence[int], rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
+    """Bilinear enlargement is separable: a tile of `x` (..., h, w) enlarged to `size` is `down @ part @ across`."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+
+    def axis(length: int, to: int, wanted: slice) -> tuple[slice, Tensor]:
+        start, stop, _ = wanted.indices(to)
+        ratio = length / to
+        low = max(int((start + 0.5) * ratio - 0.5), 0)
+        high = min(int((stop - 0.5) * ratio + 1.5), length)
+        position = ((torch.arange(start, stop, dtype=dtype, device=x.device) + 0.5) * ratio - 0.5).clamp(0, length - 1)
+        return slice(low, high), (1 - (position[:, None] - torch.arange(low, high, device=x.device)).abs()).clamp(min=0)
+
+    source_rows, down = axis(x.shape[-2], size[0], rows)
+    source_columns, across = axis(x.shape[-1], size[1], columns)
+    return x[..., source_rows, source_columns].to(dtype).contiguous(), down, across.T

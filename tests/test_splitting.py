@@ -1,0 +1,253 @@
+"""--method cleave and --add, on a small network that has learned the farm's task 0."""
+
+import itertools
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+from cleo_seg import checkpoints, hierarchy
+from cleo_seg.machine import Machine
+from cleo_seg.predict import Segmenter
+
+from conftest import FARM, blocks, make_farm, results, run, same, save, stored
+
+TREE = FARM["classes"] | {"vehicle": {"motor": {"car": 3, "bus": 4}, "bicycle": 5}}
+RECIPE = {"backbone": "resnet18", "weights": "none", "epochs": 30, "batch_size": 6, "crop": 48, "lr": [0.03, 0.03]}
+ONLY_BUSES = {"classes": {"animal": [], "vehicle": {"bus": 1, "rest": []}}, "unlabelled": [0], "ignore": [255]}
+
+
+def entry_with(*later, **keys):
+    return FARM | {"classes": TREE, "recipe": RECIPE, "experiments": {"x": [["animal", "vehicle"], *later]}} | keys
+
+
+class World:
+    def __init__(self, root):
+        self.root, self.count = root, itertools.count()
+        self.data = make_farm(root / "data", entry_with(), val=4)
+        assert run("--exp", "x", "--data", self.data, "--out", root).status == 0
+        self.start = root / "x/cleave/task0.pt"  # Cleave is the default on own data
+        self.truth = np.stack([Image.open(self.data / f"val/masks/{index}.png") for index in range(4)])
+        self.before = self.names(self.start)
+
+    def attempt(self, entry, data=None, start=None, flags=()):
+        out = self.root / str(next(self.count))
+        out.with_suffix(".json").write_text(json.dumps(entry))
+        sources = ["--hierarchy", out.with_suffix(".json"), "--checkpoint", start or self.start]
+        result = run("--exp", "x", "--data", data or self.data, "--out", out, *sources, *flags)
+        result.folder, result.path = out, out / f"x/cleave/task{len(entry['experiments']['x']) - 1}.pt"
+        return result
+
+    def split(self, *arguments, **options):
+        result = self.attempt(*arguments, **options)
+        assert result.status == 0, result.err
+        return result.path
+
+    def names(self, path):
+        """The predicted class name of each validation pixel."""
+        segmenter = Segmenter(path, Machine("cpu"))
+        return np.array(segmenter.classes)[np.stack(segmenter([self.data / f"val/images/{i}.png" for i in range(4)]))]
+
+    def right(self, entry, path):
+        """The share of right pixels among those whose task-0 class the network gets right."""
+        plan = hierarchy.parse("x", entry)
+        first, last = (
+            np.array(plan.channels(task) + [""] * 256)[np.vectorize(plan.scoring_labels(task).get)(self.truth)]
+            for task in (0, plan.last)
+        )
+        return (self.names(path) == last)[(self.before == first) & (first != "background")].mean()
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    return World(tmp_path_factory.mktemp("world"))
+
+
+def sums_in(path):
+    return stored(path)["cleave"].get("sums")
+
+
+def test_splits_are_learned_in_any_order_and_merge_back_exactly(world):
+    orders = [(["cow", "car"], ["bus"]), (["bus"], ["car"], ["cow"]), (["motor"], ["cow"], ["bus", "car"])]
+    paths = [world.split(entry_with(*order)) for order in orders]
+    predictions = list(map(world.names, paths))
+    assert all((names == predictions[0]).all() for names in predictions)  # so the emptied `motor` is never predicted
+    plan = hierarchy.parse("x", entry_with(*orders[0]))
+    assert (np.vectorize(plan.class_of)(predictions[0], 0) == world.before).all()
+    assert world.right(entry_with(*orders[0]), paths[0]) > 0.85
+
+
+def test_subtraction_gives_the_remainders_own_sums_whatever_the_precision(world):
+    remainder = sums_in(world.split(entry_with(["car"], ["bus"])))["totals"][2]
+    own = sums_in(world.split(entry_with(["bicycle"]), flags=["--float32"]))["totals"][3]
+    torch.testing.assert_close(remainder, own, rtol=1e-9, atol=1e-9)
+
+
+def test_nothing_stored_tells_unnamed_siblings_apart_and_no_cell_is_replayed(world, tmp_path):
+    swapped = make_farm(tmp_path / "data", relabel=lambda mask: mask ^ np.isin(mask, (4, 5)))
+    start, entry = checkpoints.load(world.start), entry_with(["cow", "car"])
+    start.cleave["memory"]["survey"]["x"].zero_()
+    start.save(tmp_path / "blind.pt")
+    ours, theirs = (
+        stored(path)["cleave"] for path in (world.split(entry), world.split(entry, swapped, tmp_path / "blind.pt"))
+    )
+    assert same(ours["sums"], theirs["sums"]) and same(ours["memory"]["cuts"], theirs["memory"]["cuts"])
+
+
+def test_the_same_photos_with_only_the_new_class_painted_are_subtracted(world, tmp_path):
+    painted = make_farm(tmp_path, relabel=lambda mask: mask == 4)
+    ours, theirs = world.split(entry_with(["bus"], **ONLY_BUSES), painted), world.split(entry_with(["bus"]))
+    assert same(sums_in(ours), sums_in(theirs))
+
+
+def test_pixels_that_task_0_did_not_count_are_not_subtracted(world, tmp_path):
+    start = checkpoints.load(world.start)
+    seen = start.cleave["sums"]["lattice"]
+    seen[:, :8] = 255  # as if the top row of blocks had been void then
+    start.save(tmp_path / "start.pt")
+    result = world.attempt(entry_with(["bus"]), start=tmp_path / "start.pt")
+    assert "nothing is subtracted" in result.out and world.right(entry_with(["bus"]), result.path) > 0.8
+
+
+def test_other_photos_leave_earlier_cuts_alone(world, tmp_path):
+    earlier, entry = world.split(entry_with(["cow"])), entry_with(["cow"], ["motor"], ["car", "bus"])
+    grown = world.split(entry, make_farm(tmp_path, train=8, seed=5), earlier)
+    assert sums_in(grown) is None
+    merged = np.vectorize(hierarchy.parse("x", entry).class_of)(world.names(grown), 1)
+    assert (
+        (merged == world.names(earlier)).all() and world.right(entry, grown) > 0.8 and "motor" not in world.names(grown)
+    )
+
+
+def buses(root, values=(0, 4), paint=1, first=0, count=3):
+    """Photos in which every vehicle is a bus."""
+    for index in range(first, first + count):
+        photo, mask = blocks(list(values), [7, index], (3, 3), 24)
+        save(root / f"images/{index}.png", photo)
+        save(root / f"masks/{index}.png", ((mask == 4) * paint).astype(np.uint8))
+    return root
+
+
+def test_photos_of_buses_alone_do_not_make_every_vehicle_a_bus(world, tmp_path):
+    result = world.attempt(entry_with(["bus"], **ONLY_BUSES), buses(tmp_path))
+    names, vehicle = world.names(result.path), world.before == "vehicle"
+    assert (names == "bus")[vehicle & (world.truth == 4)].mean() > 0.7
+    assert (names == "bus")[vehicle & np.isin(world.truth, (3, 5))].mean() < 0.15
+    changed = results(result.folder, "cleave", "x")["tasks"][0]["changed"]
+    assert list(changed["vehicle"]["to"]) == ["bus"] and not changed["animal"]["to"]
+
+
+def test_a_wrong_parent_is_refused_and_a_missing_one_found(world, tmp_path):
+    wrong = ONLY_BUSES | {"classes": {"animal": {"coach": 1, "rest": []}, "vehicle": []}}
+    result = world.attempt(entry_with(["coach"], **wrong), buses(tmp_path))
+    assert result.status == 2 and "It calls them 'vehicle'" in result.err
+    at_the_top = ONLY_BUSES | {"classes": {"animal": [], "vehicle": [], "coach": 1}}
+    names = world.names(world.split(entry_with(["coach"], **at_the_top), tmp_path))
+    assert (names == "coach")[world.truth == 4].mean() > 0.5
+
+
+@pytest.mark.parametrize("flags", [["--lr", 1, 1], ["--epochs", 5], ["--seed", 1], ["--weights", "imagenet"]])
+def test_training_flags_are_refused_for_a_split(world, flags):
+    result = world.attempt(entry_with(["bus"]), flags=flags)
+    assert result.status == 2 and flags[0] in result.err
+
+
+def test_split_from_background_and_classes_with_few_or_no_pixels(world, tmp_path):
+    def speck(mask):
+        mask[tuple(np.argwhere(mask == 0)[0])] = 6
+        return mask
+
+    entry = entry_with(["bird", "ghost"], classes=TREE | {"bird": 6, "ghost": 7})
+    path = world.split(entry, make_farm(tmp_path, relabel=speck))
+    (cut,) = stored(path)["cleave"]["memory"]["cuts"]
+    assert sums_in(path)["totals"][3, 0] == 6 and cut["members"] == [0, 3] and cut["weight"].isfinite().all()
+    names = world.names(path)
+    assert (names == "bird").sum() < (names == "background").sum() / 4 and "ghost" not in names
+
+
+# --add and --export
+
+
+def add(data, start, out, *flags, name="bus"):
+    return run("--add", name, "--data", data, "--checkpoint", start, "--out", out, *flags)
+
+
+@pytest.fixture(scope="module")
+def added(world):
+    result = add(buses(world.root / "buses"), world.start, world.root / "bus.pt")
+    assert result.status == 0 and "'bus' is split from 'vehicle'" in result.out, result.err
+    return world.root / "bus.pt"
+
+
+def test_an_added_class_takes_from_its_parent_alone_and_is_drawn(world, added):
+    names = world.names(added)
+    assert (np.where(names == "bus", "vehicle", names) == world.before).all()
+    assert (names == "bus")[(world.truth == 4) & (world.before == "vehicle")].mean() > 0.7
+    assert {(255, 140, 0), (0, 110, 255)} <= {
+        colour for _, colour in Image.open(added.with_suffix(".png")).getcolors(10**6)
+    }
+
+
+def test_the_new_checkpoint_works_wherever_the_old_one_did(world, added, tmp_path):
+    assert run("--predict", world.data / "val/images", "--checkpoint", added, "--out", tmp_path).status == 0
+    scored = world.attempt(entry_with(["bus"]), start=added)
+    assert results(scored.folder, "cleave", "x")["tasks"][0]["iou"]["bus"] > 30
+    assert "cow" in world.names(world.split(entry_with(["bus"], ["cow"]), start=added))
+
+
+def test_more_photos_equal_all_at_once_and_255_is_1(world, added, tmp_path):
+    assert add(buses(tmp_path / "a", paint=255, count=2), world.start, tmp_path / "a.pt").status == 0
+    assert add(buses(tmp_path / "b", first=2, count=1), tmp_path / "a.pt", tmp_path / "b.pt").status == 0
+    assert same(stored(tmp_path / "b.pt")["cleave"], stored(added)["cleave"])
+
+
+def test_a_model_without_a_survey_asks_for_one(world, tmp_path):
+    start = checkpoints.load(world.start)
+    start.cleave = {}
+    start.save(tmp_path / "bare.pt")
+    photos = buses(tmp_path / "buses")
+    assert "--photos" in add(buses(tmp_path / "all", values=[4]), tmp_path / "bare.pt", tmp_path / "new.pt").err
+    assert "Surveying 10 photos" in add(photos, tmp_path / "bare.pt", tmp_path / "new.pt", "--photos", world.data).out
+    assert "bus" in world.names(tmp_path / "new.pt")
+
+
+def test_what_add_refuses(world, added, tmp_path):
+    photos, out = world.root / "buses", tmp_path / "new.pt"
+    assert "has 'animal' already" in add(photos, world.start, out, name="animal").err
+    assert "It calls them 'vehicle'" in add(photos, world.start, out, "--parent", "animal").err
+    assert "gives 'tram' no value" in add(world.data, world.start, out, name="tram").err
+    assert "hold 1, 2" in add(buses(shutil.copytree(photos, tmp_path / "two"), paint=2, count=1), world.start, out).err
+    assert "would be lost" in add(photos, added, added).err and not out.exists()
+
+
+def test_segmenter_takes_arrays_and_lists_and_gives_probabilities(world, added):
+    old, new = Segmenter(world.start), Segmenter(added)
+    paths = [world.data / f"val/images/{index}.png" for index in range(2)]
+    batch = np.stack([Image.open(path) for path in paths])
+    assert np.array_equal(new(batch), new(paths)) and np.array_equal(new(batch[1]), new(str(paths[1])))
+    assert (
+        new.label(torch.from_numpy(batch).to(new.machine.device), (48, 64)).cpu().numpy() == new(paths)
+    ).mean() > 0.99
+    before, after = old.probabilities(batch[0]), new.probabilities(batch[0])
+    np.testing.assert_allclose([after[0], after[1], after[2] + after[3]], before, atol=1e-5)
+    with pytest.raises(ValueError, match="uint8"):
+        new(batch[0] / 255)
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_an_exported_checkpoint_gives_the_same_labels_at_another_size(added, tmp_path, suffix):
+    path = tmp_path / f"model{suffix}"
+    assert run("--export", path, "--checkpoint", added).status == 0
+    for count, grid in ((1, (3, 4)), (3, (5, 3))):
+        photos = np.stack([blocks(range(6), seed, grid, 17)[0] for seed in range(count)])
+        images = torch.from_numpy(photos).movedim(3, 1) / 255
+        if suffix == ".pt2":
+            scores = torch.export.load(path).module()(images).numpy()
+        else:
+            (scores,) = onnxruntime.InferenceSession(path).run(None, {"images": images.numpy()})
+        expected = np.stack(Segmenter(added, Machine("cpu", float32=True))(photos))
+        assert (scores.argmax(1) == expected).mean() > 0.999 and (expected == 3).any()
