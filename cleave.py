@@ -101,6 +101,7 @@ class Cells(NamedTuple):
     pixels: Tensor  # how many pixels each stands for
     photo: Tensor  # from which photo it is, counting from 0
     apart: Tensor  # whether it is too far from all paint to be just an object's rim
+    company: Tensor  # the share of its photo that the network calls the same
 
     def where(self, chosen: Tensor) -> "Cells":
         return Cells(*(column[chosen] for column in self))
@@ -108,11 +109,18 @@ class Cells(NamedTuple):
     def features(self) -> Tensor:
         return self.x.float() / 127
 
+    def variety(self) -> float:
+        """0 if the network finds the same mix of classes in every photo, and 1 if it finds one class in each."""
+        by_chance = shares(self.label.bincount(self.pixels)).square().sum()
+        return float((shares(self.pixels) @ self.company - by_chance) / (1 - by_chance + 1e-3))
+
     def thinned(self, most: int) -> "Cells":
         """At most `most` cells, which stand for the same pixels. Common kinds of cell give way to rare ones."""
         if len(self.x) <= most:
             return self
-        chosen, stands_for = draw(self.label * 256 + self.paint, partial(fill_evenly, total=most), run=4)
+        chosen, stands_for = draw(
+            self.label * 256 + self.paint, lambda n: (most * shares(n.sqrt())).clamp(min=1), run=4
+        )
         return self.where(chosen)._replace(pixels=self.pixels[chosen] * stands_for)
 
 
@@ -157,6 +165,7 @@ def sample(logits: Tensor, parts: Sequence[Tensor], mask: Tensor | None = None, 
     """
     guess = resize(logits, parts[0].shape[2:])[0].max(0).indices.cpu()
     classes, fraction = logits.shape[1], (PLENTY / torch.tensor(photos).clamp(min=PLENTY))
+    mix = shares(guess.flatten().bincount(minlength=classes).float())
     if mask is None:
         mask = torch.zeros_like(guess)
         chosen, pixels = draw(guess.flatten(), partial(fill_evenly, total=math.ceil(SURVEYED * fraction[0] ** 0.5)))
@@ -164,7 +173,7 @@ def sample(logits: Tensor, parts: Sequence[Tensor], mask: Tensor | None = None, 
         guess = F.interpolate(guess[None, None].float(), mask.shape, mode="nearest-exact")[0, 0].int()
         # What the network calls the same as the painted pixels is what the cut must learn to leave.
         interest = shares(guess[(mask != 0) & (mask != UNKNOWN)].bincount(minlength=classes).float()) + 0.05
-        interest = shares(interest * (guess.flatten().bincount(minlength=classes) > 0))
+        interest = shares(interest * (mix > 0))
         painted = PAINTED * F.pad(fraction[1:], (0, UNKNOWN - len(photos)), value=1)
         quotas = torch.cat([UNPAINTED * fraction[0] * interest, painted, torch.zeros(1)]).ceil()
         kinds = torch.where(mask == 0, guess, classes - 1 + mask.int())
@@ -174,13 +183,15 @@ def sample(logits: Tensor, parts: Sequence[Tensor], mask: Tensor | None = None, 
     height, width = mask.shape
     spots = torch.stack([(chosen % width + 0.5) / width, (chosen // width + 0.5) / height], 1) * 2 - 1
     near_paint = F.max_pool2d(F.adaptive_max_pool2d(((mask != 0) & (mask != UNKNOWN))[None, None].float(), 32), 3, 1, 1)
+    label = at(logits, spots).argmax(1).cpu()
     return Cells(
         x=(127 * torch.cat([at(x, spots) for x in parts], 1)).round().to("cpu", torch.int8),
-        label=at(logits, spots).argmax(1).cpu(),
+        label=label,
         paint=mask.flatten()[chosen].long(),
         pixels=pixels,
         photo=torch.zeros_like(chosen),
         apart=at(near_paint, spots)[:, 0] == 0,
+        company=mix[label],
     )
 
 
@@ -218,7 +229,7 @@ def relabelled(cells: Cells, cuts: Sequence[Cut]) -> Tensor:
     return labels
 
 
-def fit(painted: Cells, surveyed: Cells | None, background: Tensor) -> tuple[Tensor, float, Tensor]:
+def fit(painted: Cells, surveyed: Cells | None, background: Tensor, trust: float) -> tuple[Tensor, float, Tensor]:
     """Logistic regression for the painted class, against the rest of its parents in the painted and surveyed cells.
 
     background: (m, D), how features vary within classes. The cut is kept from leaning on that.
@@ -226,7 +237,6 @@ def fit(painted: Cells, surveyed: Cells | None, background: Tensor) -> tuple[Ten
     """
     is_class, count = painted.paint == 1, len(painted.x)
     photos = len(painted.photo[is_class].unique())
-    trust = trust_in_paint(painted, surveyed)
     x = torch.cat([each.features() for each in (painted, surveyed) if each])
     centre = x.mean(0)
     axes = main_axes(x.sub_(centre))
@@ -263,7 +273,7 @@ def fit(painted: Cells, surveyed: Cells | None, background: Tensor) -> tuple[Ten
         gap = (high - low).clamp(min=1e-6)
         threshold = low + gap * (0.65 - 0.35 / photos**2)
         if photos > 1:
-            cautious = threshold if surveyed else torch.maximum(unseen[is_class].quantile(0.15), threshold)
+            cautious = threshold if surveyed else torch.maximum(unseen[is_class].quantile(0.35), threshold)
             threshold = torch.lerp(cautious, best_threshold(painted, unseen, low, gap), trust)
         if surveyed:  # where photos differ, a parent is mostly one thing in each, so its cells vote together
             votes = photo_means(survey_scores[:, None], surveyed)[:, 0]
@@ -273,24 +283,22 @@ def fit(painted: Cells, surveyed: Cells | None, background: Tensor) -> tuple[Ten
     return weight, float(weights[-1, 0] - threshold - weight @ centre), unseen - threshold
 
 
-def trust_in_paint(painted: Cells, surveyed: Cells | None) -> float:
+def trust_in_paint(painted: Cells, surveyed: Cells | None, variety: float) -> float:
     """From 0 to 1: how well the painted photos alone show what the class is not.
 
-    They do if they hold plenty of remainder, and the parent looks alike in all photos, as in street scenes. Photos
+    They do if they hold plenty of remainder, and all photos hold much the same things, as street scenes do. Photos
     of cows show no sheep, and there the survey must say.
     """
-    remainder = (painted.paint == 0) & (painted.apart | (surveyed is not None))
-    share = photo_means(remainder.float()[:, None], painted)[:, 0]
-    per_photo = shares(1 / painted.photo.bincount()[painted.photo])
-    plenty = float(per_photo @ (share / 0.1).clamp(max=1))
+
+    def plenty(remainder: Tensor) -> float:
+        share = photo_means(remainder.float()[:, None], painted)[:, 0]
+        return float(shares(1 / painted.photo.bincount()[painted.photo]) @ (share / 0.1).clamp(max=1))
+
+    beyond_rims = plenty((painted.paint == 0) & painted.apart)
     if surveyed is None:
-        return plenty
-    x, cells_in_photo = surveyed.features(), surveyed.photo.bincount()[surveyed.photo]
-    weights = shares(surveyed.pixels)
-    within = weights @ (x - photo_means(x, surveyed)).square().sum(1) / (weights @ (1 - 1 / cells_in_photo) + 1e-9)
-    alike = float(within / (weights @ (x - weights @ x).square().sum(1) + 1e-9))  # the share of variance within photos
-    many = 1 - 10 / len(painted.photo.unique())
-    return plenty * (0.2 + 0.8 * min(max((alike - 0.68) / 0.1, many, 0), 1))
+        return beyond_rims**2
+    typical = max((0.3 - variety) / 0.15, 1 - 10 / len(painted.photo.unique()), 0)
+    return 0.2 * plenty(painted.paint == 0) + 0.8 * beyond_rims * min(typical, 1)
 
 
 def best_threshold(painted: Cells, scores: Tensor, low: Tensor, gap: Tensor) -> Tensor:
@@ -395,7 +403,8 @@ def learned(lesson: Lesson, classes: list[str], cuts: list[Cut], survey: Cells |
     others = (survey if surveyed and survey else cells).thinned(4000)
     kind = others.label * 2 + others.paint
     means = torch.zeros(2 * len(classes), cells.x.shape[1]).index_add_(0, kind, others.features())
-    weight, bias, unseen = fit(painted, surveyed, others.features() - means[kind] / kind.bincount()[kind, None])
+    background = others.features() - means[kind] / kind.bincount()[kind, None]
+    weight, bias, unseen = fit(painted, surveyed, background, trust_in_paint(painted, surveyed, others.variety()))
 
     rows, biases = torch.stack([torch.zeros_like(weight), weight]), torch.tensor([0, bias])
     hits = painted.pixels * painted.paint @ (unseen > 0).float()

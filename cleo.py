@@ -122,7 +122,7 @@ def begin_task(net: DeepLab, method: methods.Method, parent: Tensor, crops: Crop
     )
     with InStrips():
         method.to(machine.device).prepare(task)
-    method.to(machine.device)  # with what it has just made
+    machine.share(method.to(machine.device).parameters())  # also those that it has just made
     return teacher if method.distils else None
 
 

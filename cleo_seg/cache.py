@@ -16,7 +16,7 @@ from cleo_seg.data import Size
 
 LARGE = 1_000_000  # pixels; a smaller photo is decoded about as fast as it would be fetched
 LIMIT = 16 * 2**30  # bytes in all. Each of 256 folders keeps to its share, so workers need no common count.
-RESERVE = 10 * 2**30  # bytes of the disk that are always left free
+RESERVE = 5 * 2**30  # bytes of the disk that are always left free
 STALE = 24 * 3600  # seconds without use after which a photo gives way to a new one
 Images = tuple[Image.Image, Image.Image]
 

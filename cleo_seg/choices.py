@@ -22,6 +22,10 @@ class Variant(NamedTuple):
     options: dict[str, Any]  # keywords of the loss, and "lr"
 
     @property
+    def base(self) -> str:
+        return self.name.partition("@")[0]
+
+    @property
     def cleaves(self) -> bool:
         return isinstance(self.method, methods.Cleaving)
 
@@ -36,10 +40,10 @@ class Variant(NamedTuple):
 
 
 def variant(name: str) -> Variant:
-    base, *settings = re.split("[@,]", name)
+    base, *settings = name.replace(",", "@").split("@")
     if base not in methods.METHODS:
         raise InputError(f"unknown method {base!r}: choose from {', '.join(methods.METHODS)} or all")
-    chosen = Variant(name, methods.METHODS[base], {})
+    chosen = Variant("@".join([base, *settings]), methods.METHODS[base], {})
     defaults = {} if chosen.cleaves or chosen.is_joint else chosen.method.options() | {"lr": 0.0}
     for setting in settings:
         key, _, text = setting.partition("=")

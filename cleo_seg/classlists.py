@@ -97,5 +97,5 @@ def csv_row(line: str, header: bool) -> list[tuple[str, Value]]:
     cells = [cell.strip() for row in csv.reader([line], skipinitialspace=True) for cell in row]
     if not any(cells) or (header and cells[0].lower() == "pixel value"):
         return []
-    value, name, *rest = cells
-    return [(", ".join(filter(None, [name, *rest])), hierarchy.parse_value(value, name))]
+    value, name = filter(None, cells)
+    return [(name, hierarchy.parse_value(value, name))]

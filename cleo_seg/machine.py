@@ -127,11 +127,11 @@ class Machine:
                 gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 weight.grad = self.total(gradient) / self.processes
 
-    def share_buffers(self, net: nn.Module) -> None:
-        """Give all processes the first one's batch norm statistics, which differ on a CPU."""
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Give all processes the first one's values."""
         if self.processes > 1:
-            for buffer in net.buffers():
-                dist.broadcast(buffer, 0)
+            for tensor in tensors:
+                dist.broadcast(tensor.detach(), 0)
 
     def wait(self) -> None:
         if self.processes > 1:

@@ -38,6 +38,7 @@ def cells_of(checkpoint: Checkpoint) -> Iterator[cleave.Cells]:
                 pixels=zeros + float(count) / CELLS_PER_CLASS,
                 photo=torch.arange(CELLS_PER_CLASS),
                 apart=zeros == 0,
+                company=zeros + 0.5,  # unknown: about that of photos of a few things each
             )
 
 

@@ -82,8 +82,7 @@ class Progress:
         )
 
     def end_epoch(self) -> None:
-        self.machine.share_buffers(self.net)
-        self.machine.share_buffers(self.method)
+        self.machine.share([*self.net.buffers(), *self.method.buffers()])  # batch norm's differ on a CPU
         self.state["epochs"] += 1
         self.state["seconds"] += time.perf_counter() - self.clock
         self.state["network"] = self.net.state_dict()

@@ -71,10 +71,10 @@ class Run:
     def scored_on(self) -> str:
         return files.digest(contents(self.validation))
 
-    def origin(self, task: int, shared: bool = False) -> str:
+    def origin(self, task: int, owner: str | None = None) -> str:
         """What marks a stored file as this run's and this task's."""
         recipe = self.shared_recipe._replace(batch_size=0, weights="")  # each may differ in a run that goes on
-        return files.digest([None if shared else self.name, task, self.inputs, self.source, recipe])
+        return files.digest([owner or self.name, task, self.inputs, self.source, recipe])
 
     def heading(self) -> str:
         if self.only_scores:
@@ -126,10 +126,12 @@ class Run:
     def progress(self, crops: Crops, previous: Checkpoint | None) -> Progress:
         """Methods with the same task 0 keep its progress in one file, so the second finds the work done."""
         self.machine.say(f"{self.name}, task {crops.task}: training on {len(crops.samples)} images")
-        shared = previous is None and not (self.variant.is_joint or self.variant.builds)
-        path = self.home / "shared.pt" if shared else self.folder / f"progress{crops.task}.pt"
+        path, owner = self.folder / f"progress{crops.task}.pt", self.name
+        if previous is None and not self.variant.is_joint and not path.exists():
+            owner = f"shared-{self.variant.base}" if self.variant.builds else "shared"
+            path = self.home / f"{owner}.pt"
         self.is_training = True
-        return Progress(crops, self.machine, path, self.folder / "log.csv", self.origin(crops.task, shared))
+        return Progress(crops, self.machine, path, self.folder / "log.csv", self.origin(crops.task, owner))
 
     def new_network(self, task: int) -> DeepLab:
         weights = checkpoints.backbone_weights(self.recipe)
@@ -141,7 +143,7 @@ class Run:
     def method_after(self, previous: Checkpoint) -> Method:
         """The method as the previous task left it. It comes from the checkpoint whether or not the run was killed."""
         method = copy.deepcopy(self.method)
-        if previous.method.partition("@")[0] == self.name.partition("@")[0]:
+        if previous.method.partition("@")[0] == self.variant.base:
             states.restore(method, previous.method_state, self.machine.device)
         return method
 

@@ -192,6 +192,8 @@ def test_a_thinned_sample_stands_for_the_same_pixels(seed):
     torch.manual_seed(seed)
     label = torch.randint(6, (3000,)).square() // 7
     zeros = torch.zeros_like(label)
-    thin = cleave.Cells(torch.arange(3000)[:, None], label, zeros, zeros + 2.0, zeros, zeros).thinned(100 + 500 * seed)
+    thin = cleave.Cells(torch.arange(3000)[:, None], label, zeros, zeros + 2.0, zeros, zeros, zeros).thinned(
+        100 + 500 * seed
+    )
     assert len(thin.x.unique()) == len(thin.x) <= 100 + 500 * seed
     torch.testing.assert_close(thin.label.bincount(thin.pixels), 2.0 * label.bincount(), rtol=1e-4, atol=0)

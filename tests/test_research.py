@@ -28,6 +28,11 @@ def test_options_are_rows_that_share_task_0(tmp_path):
     assert [row["rate"] for row in rows(tmp_path / "farm/moon@lr=0.003/log.csv")] == ["0.01", "0.003"]
 
 
+def test_rcils_options_share_its_own_task_0(tmp_path):
+    data = make_farm(tmp_path / "data", TWO_TASKS, val=0)
+    assert learn(data, tmp_path, "--method", "rcil", "rcil@weight=1").count("images/s") == 3
+
+
 def test_seeds_give_one_report_and_reuse_a_single_run(tmp_path):
     data = make_farm(tmp_path / "data", TWO_TASKS, val=1)
     learn(data, tmp_path, "--method", "joint", "--seed", 1)

@@ -115,7 +115,7 @@ def test_pixels_that_task_0_did_not_count_are_not_subtracted(world, tmp_path):
 
 def test_other_photos_leave_earlier_cuts_alone(world, tmp_path):
     earlier, entry = world.split(entry_with(["cow"])), entry_with(["cow"], ["motor"], ["car", "bus"])
-    grown = world.split(entry, make_farm(tmp_path, train=8, seed=5), earlier)
+    grown = world.split(entry, make_farm(tmp_path, train=20, seed=5), earlier)
     assert sums_in(grown) is None
     merged = np.vectorize(hierarchy.parse("x", entry).class_of)(world.names(grown), 1)
     assert (
