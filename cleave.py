@@ -84,7 +84,8 @@ def pick_layers(shapes: dict[str, torch.Size], size: Sequence[int], classes: int
             octave = round(math.log2(strides[0]))
             if octave not in best or channels >= shapes[best[octave]][1]:
                 best[octave] = name
-    names = [best[octave] for octave in sorted(best) if 2 <= octave <= 5] or [best[o] for o in sorted(best)[-1:]]
+    octaves = [octave for octave in sorted(best) if 2 <= octave <= 5] or sorted(best)[-1:]  # strides 4 to 32
+    names = [best[octave] for octave in octaves]
     # A coarser map must be wider than the finest, or it is only a small pooling branch.
     return [name for name in names if shapes[name][1] >= shapes[names[0]][1]]
 
@@ -118,9 +119,8 @@ class Cells(NamedTuple):
         """At most `most` cells, which stand for the same pixels. Common kinds of cell give way to rare ones."""
         if len(self.x) <= most:
             return self
-        chosen, stands_for = draw(
-            self.label * 256 + self.paint, lambda n: (most * shares(n.sqrt())).clamp(min=1), run=4
-        )
+        kinds = self.label * 256 + self.paint
+        chosen, stands_for = draw(kinds, lambda counts: (most * shares(counts.sqrt())).clamp(min=1), run=4)
         return self.where(chosen)._replace(pixels=self.pixels[chosen] * stands_for)
 
 
@@ -137,7 +137,7 @@ def draw(kinds: Tensor, quotas: Callable[[Tensor], Tensor], run: int = 1) -> tup
     """Indices into `kinds` (n,), evenly spaced within each kind, and how many entries each stands for.
 
     `quotas` says how many to take of each kind, given how many there are. A `run` of neighbours is taken
-    together, so that a thinned sample still shows how cells vary within a photo.
+    together, so that a thinned sample keeps several cells of a photo, to vote together.
     """
     counts = kinds.bincount()
     taken = quotas(counts).long().clamp(max=counts)
@@ -164,25 +164,19 @@ def sample(logits: Tensor, parts: Sequence[Tensor], mask: Tensor | None = None, 
     photos: for each mask value from 0, how many photos will show it. Where they are many, each gives fewer cells.
     """
     guess = resize(logits, parts[0].shape[2:])[0].max(0).indices.cpu()
-    classes, fraction = logits.shape[1], (PLENTY / torch.tensor(photos).clamp(min=PLENTY))
-    mix = shares(guess.flatten().bincount(minlength=classes).float())
+    mix = shares(guess.flatten().bincount(minlength=logits.shape[1]).float())
+    fraction = PLENTY / torch.tensor(photos).clamp(min=PLENTY)
     if mask is None:
         mask = torch.zeros_like(guess)
         chosen, pixels = draw(guess.flatten(), partial(fill_evenly, total=math.ceil(SURVEYED * fraction[0] ** 0.5)))
     else:
-        guess = F.interpolate(guess[None, None].float(), mask.shape, mode="nearest-exact")[0, 0].int()
-        # What the network calls the same as the painted pixels is what the cut must learn to leave.
-        interest = shares(guess[(mask != 0) & (mask != UNKNOWN)].bincount(minlength=classes).float()) + 0.05
-        interest = shares(interest * (mix > 0))
-        painted = PAINTED * F.pad(fraction[1:], (0, UNKNOWN - len(photos)), value=1)
-        quotas = torch.cat([UNPAINTED * fraction[0] * interest, painted, torch.zeros(1)]).ceil()
-        kinds = torch.where(mask == 0, guess, classes - 1 + mask.int())
-        chosen, pixels = draw(kinds.flatten(), lambda counts: quotas[: len(counts)])
+        chosen, pixels = draw_painted(mask, guess, mix, fraction)
     shuffled = torch.randperm(len(chosen), generator=torch.Generator().manual_seed(0))
     chosen, pixels = chosen[shuffled], pixels[shuffled]
     height, width = mask.shape
     spots = torch.stack([(chosen % width + 0.5) / width, (chosen // width + 0.5) / height], 1) * 2 - 1
-    near_paint = F.max_pool2d(F.adaptive_max_pool2d(((mask != 0) & (mask != UNKNOWN))[None, None].float(), 32), 3, 1, 1)
+    paint = F.adaptive_max_pool2d(((mask != 0) & (mask != UNKNOWN))[None, None].float(), 32)
+    near_paint = F.max_pool2d(paint, 3, stride=1, padding=1)
     label = at(logits, spots).argmax(1).cpu()
     return Cells(
         x=(127 * torch.cat([at(x, spots) for x in parts], 1)).round().to("cpu", torch.int8),
@@ -193,6 +187,19 @@ def sample(logits: Tensor, parts: Sequence[Tensor], mask: Tensor | None = None, 
         apart=at(near_paint, spots)[:, 0] == 0,
         company=mix[label],
     )
+
+
+def draw_painted(mask: Tensor, guess: Tensor, mix: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
+    """Draw from each painted value and, among the unpainted pixels, from each class of the network's `guess`."""
+    classes = len(mix)
+    guess = F.interpolate(guess[None, None].float(), mask.shape, mode="nearest-exact")[0, 0].int()
+    # What the network calls the same as the painted pixels is what the cut must learn to leave.
+    under_paint = shares(guess[(mask != 0) & (mask != UNKNOWN)].bincount(minlength=classes).float())
+    unpainted = UNPAINTED * fraction[0] * shares((under_paint + 0.05) * (mix > 0))
+    painted = PAINTED * F.pad(fraction[1:], (0, UNKNOWN - len(fraction)), value=1)
+    quotas = torch.cat([unpainted, painted, torch.zeros(1)]).ceil()  # none of the unknown
+    kinds = torch.where(mask == 0, guess, classes - 1 + mask.int())
+    return draw(kinds.flatten(), lambda counts: quotas[: len(counts)])
 
 
 # 3. The cut
@@ -235,43 +242,37 @@ def fit(painted: Cells, surveyed: Cells | None, background: Tensor, trust: float
     background: (m, D), how features vary within classes. The cut is kept from leaning on that.
     Returns the weight (D,), the bias, and the painted cells' scores by cuts that did not see their photo.
     """
-    is_class, count = painted.paint == 1, len(painted.x)
+    is_class = painted.paint == 1
     photos = len(painted.photo[is_class].unique())
     x = torch.cat([each.features() for each in (painted, surveyed) if each])
     centre = x.mean(0)
     axes = main_axes(x.sub_(centre))
-    x, variation = F.pad(x @ axes, (0, 1), value=1), background @ axes
-    penalty = 25 * variation.T @ variation + background.square().sum() / 3 * torch.eye(axes.shape[1])
-    penalty = F.pad(penalty / len(background), (0, 1, 0, 1)) + 1e-6 * torch.eye(x.shape[1])
+    x = F.pad(x @ axes, (0, 1), value=1)  # the last column is the bias's
+    penalty = penalty_on(axes, background)
 
-    # One fit on all photos, and beside it a fit without each of up to five folds of them.
-    order = torch.cat([painted.photo[is_class], painted.photo]).tolist()  # so that the class is spread over the folds
-    rank = {photo: index for index, photo in enumerate(dict.fromkeys(order))}
-    fold = torch.tensor([rank[photo] % min(photos, 5) + 1 for photo in painted.photo.tolist()]) * (photos > 1)
-    used = (fold[:, None] != torch.arange(int(fold.max()) + 1)) | (photos == 1)
-    positive, negative = (shares(by_root_of_photo(painted, side)[:, None] * used) for side in (is_class, ~is_class))
-    negative = negative * (0.1 + 0.75 * trust if surveyed else 1)
+    # Column 0 is the fit on all photos. Each other column leaves a fold of them out.
+    fold, used = folds(painted, min(photos, 5))
+    positive = shares(by_root_of_photo(painted, is_class)[:, None] * used)
+    negative = shares(by_root_of_photo(painted, ~is_class)[:, None] * used)
+    if surveyed:
+        negative *= 0.1 + 0.75 * trust  # the survey is the other part of what the class is not
     pixels = surveyed.pixels if surveyed else torch.zeros(0)
 
     # The survey holds the class too. So each round gives it what the last one claimed, and fits more closely.
     claimed = torch.zeros(len(pixels), dtype=torch.bool)
     for ridge in torch.logspace(-1, -2.3, 5 if surveyed else 2) / photos:
-        taken, left = shares(pixels * claimed), shares(pixels * ~claimed)
-        taken = taken * 0.2 * min(int(claimed.sum()) / 20, 1)
-        weights = logistic_regression(
-            x,
-            torch.cat([positive * (1 - taken.sum()), taken[:, None].expand(-1, used.shape[1])]),
-            torch.cat([negative, left[:, None] * (1 - negative.sum(0))]),
-            ridge * penalty,
-        )
-        scores = x @ weights
-        unseen, survey_scores = scores[:count].gather(1, fold[:, None])[:, 0], scores[count:, 0]
+        taken = shares(pixels * claimed) * 0.2 * min(int(claimed.sum()) / 20, 1)  # a fifth, once there are enough
+        left = shares(pixels * ~claimed)
+        as_class = torch.cat([positive * (1 - taken.sum()), taken[:, None].expand(-1, used.shape[1])])
+        as_rest = torch.cat([negative, left[:, None] * (1 - negative.sum(0))])
+        weights = logistic_regression(x, as_class, as_rest, ridge * penalty)
+        painted_scores, survey_scores = (x @ weights).split([len(fold), len(pixels)])
+        unseen, survey_scores = painted_scores.gather(1, fold[:, None])[:, 0], survey_scores[:, 0]
 
-        # Two thresholds: the best one for the painted photos, and one well on the way from the rest to the class.
-        high = positive[:, 0] @ unseen
+        # Two thresholds: one well on the way from the rest to the class, and the best one for the painted photos.
         low = left @ survey_scores if surveyed else shares(negative[:, 0]) @ unseen
-        gap = (high - low).clamp(min=1e-6)
-        threshold = low + gap * (0.65 - 0.35 / photos**2)
+        gap = (positive[:, 0] @ unseen - low).clamp(min=1e-6)
+        threshold = low + gap * (0.65 - 0.35 / photos**2)  # a lone photo is not left out, and scores too high
         if photos > 1:
             cautious = threshold if surveyed else torch.maximum(unseen[is_class].quantile(0.35), threshold)
             threshold = torch.lerp(cautious, best_threshold(painted, unseen, low, gap), trust)
@@ -281,6 +282,23 @@ def fit(painted: Cells, surveyed: Cells | None, background: Tensor, trust: float
             claimed &= ~claimed.all()
     weight = axes @ weights[:-1, 0]
     return weight, float(weights[-1, 0] - threshold - weight @ centre), unseen - threshold
+
+
+def folds(painted: Cells, count: int) -> tuple[Tensor, Tensor]:
+    """Each cell's fold (n,), from 1 to `count`, and whether each of the fits (n, 1 + count) uses it."""
+    if count == 1:
+        return torch.zeros_like(painted.photo), torch.ones(len(painted.photo), 1)
+    with_class_first = torch.cat([painted.photo[painted.paint == 1], painted.photo]).tolist()
+    rank = {photo: index for index, photo in enumerate(dict.fromkeys(with_class_first))}
+    fold = torch.tensor([rank[photo] % count + 1 for photo in painted.photo.tolist()])
+    return fold, fold[:, None] != torch.arange(1 + count)
+
+
+def penalty_on(axes: Tensor, background: Tensor) -> Tensor:
+    """The matrix (d + 1, d + 1) of a ridge: some on every axis, more where classes vary, and none on the bias."""
+    variation = background @ axes
+    penalty = 25 * variation.T @ variation + background.square().sum() / 3 * torch.eye(axes.shape[1])
+    return F.pad(penalty / len(background), (0, 1, 0, 1)) + 1e-6 * torch.eye(axes.shape[1] + 1)
 
 
 def trust_in_paint(painted: Cells, surveyed: Cells | None, variety: float) -> float:
@@ -407,7 +425,7 @@ def learned(lesson: Lesson, classes: list[str], cuts: list[Cut], survey: Cells |
     weight, bias, unseen = fit(painted, surveyed, background, trust_in_paint(painted, surveyed, others.variety()))
 
     rows, biases = torch.stack([torch.zeros_like(weight), weight]), torch.tensor([0, bias])
-    hits = painted.pixels * painted.paint @ (unseen > 0).float()
+    hits = (painted.pixels * painted.paint) @ (unseen > 0).float()
     tested = len(painted.photo[painted.paint == 1].unique()) > 1
     found = Found(
         name=name,

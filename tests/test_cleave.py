@@ -155,6 +155,14 @@ def test_the_class_is_learned_also_with_named_layers_or_an_encoder():
         assert all(words in str(model.found) for words in ("is split from", "left out", "of the surveyed"))
 
 
+def test_photos_of_any_sizes_and_masks_with_unknown_parts():
+    model, (photos, masks) = taught(untrained("unet")), scenes(range(2))
+    (tall,), (tall_mask,) = scenes([5], (5, 2))
+    unknown = torch.full_like(masks[0], 255, dtype=torch.int64)
+    model.add("new", [tall, photos[0], photos[1]], [tall_mask.numpy(), unknown, torch.where(masks[1], 1.0, 255.0)])
+    assert (model(tall[None]).argmax(1)[0] == 3)[tall_mask].float().mean() > 0.6
+
+
 def test_logits_in_an_object_at_a_coarser_stride_with_ties():
     class Wrapped(UNet):
         def forward(self, x):
