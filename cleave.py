@@ -110,6 +110,15 @@ class Cells(NamedTuple):
     def features(self) -> Tensor:
         return self.x.float() / 127
 
+    def of_class(self, value: int) -> "Cells":
+        """One class's lesson, from masks with several. The other classes are no rims of it."""
+        other = (self.paint != value) & (self.paint != 0)
+        return self._replace(paint=(self.paint == value).long(), apart=self.apart | other)
+
+    def beyond_rims(self) -> float:
+        """The share of the pixels that are unpainted, and more than a painted object's rim."""
+        return float(shares(self.pixels) @ ((self.paint == 0) & self.apart).float())
+
     def variety(self) -> float:
         """0 if the network finds the same mix of classes in every photo, and 1 if it finds one class in each."""
         by_chance = shares(self.label.bincount(self.pixels)).square().sum()
@@ -312,11 +321,10 @@ def trust_in_paint(painted: Cells, surveyed: Cells | None, variety: float) -> fl
         share = photo_means(remainder.float()[:, None], painted)[:, 0]
         return float(shares(1 / painted.photo.bincount()[painted.photo]) @ (share / 0.1).clamp(max=1))
 
-    beyond_rims = plenty((painted.paint == 0) & painted.apart)
     if surveyed is None:
-        return beyond_rims**2
+        return plenty((painted.paint == 0) & painted.apart) ** 2
     typical = max((0.3 - variety) / 0.15, 1 - 10 / len(painted.photo.unique()), 0)
-    return 0.2 * plenty(painted.paint == 0) + 0.8 * beyond_rims * min(typical, 1)
+    return plenty(painted.paint == 0) * (0.2 + 0.8 * min(typical, 1) * min(painted.beyond_rims() / 0.01, 1))
 
 
 def best_threshold(painted: Cells, scores: Tensor, low: Tensor, gap: Tensor) -> Tensor:
@@ -413,7 +421,7 @@ def learned(lesson: Lesson, classes: list[str], cuts: list[Cut], survey: Cells |
     surveyed = survey and survey.where(torch.isin(relabelled(survey, cuts), roots))
     if surveyed is None or len(surveyed.x) < 10:
         surveyed = None
-        if painted.pixels @ ((painted.paint == 0) & painted.apart).float() < 0.02 * painted.pixels.sum():
+        if painted.beyond_rims() < 0.02:
             raise ValueError(
                 f"nothing says what {name!r} is not: give a survey of photos that show other kinds of "
                 f"{next(iter(parents))!r}, or add such photos with masks that are all 0"

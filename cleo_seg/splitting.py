@@ -145,7 +145,7 @@ def by_lessons(run: Run, task: int, previous: Checkpoint) -> tuple[dict[str, Any
     model, cells = surveyed(segmenter, previous), painted_cells(segmenter, in_order(run), plan.training_labels(task))
     owned = plan.owned(task)
     for label, name in enumerate(plan.tasks[task], len(previous.classes)):
-        lesson = cells._replace(paint=(cells.paint == label).long())
+        lesson = cells.of_class(label)
         if not lesson.paint.any():
             if owned[name]:
                 raise InputError(f"no training photo shows {name!r}: paint it, or take it out of task {task}")

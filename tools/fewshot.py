@@ -116,7 +116,7 @@ class Bench:
         lessons = {trial: cleave.joined(cells[i, trial[2]] for i in photos) for trial, photos in trials.items()}
         every = cleave.joined(everything)
         for label in {label for _, _, label in trials}:
-            lessons["Cleave, every photo", 0, label] = every._replace(paint=(every.paint == label).long())
+            lessons["Cleave, every photo", 0, label] = every.of_class(label)
         cuts: dict[Trial, Sequence[cleave.Cut]] = {}
         for (row, draw, label), lesson in lessons.items():
             self.model.learn("new", lesson)
