@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from cleo_seg import methods
 
 BUDGET = {"cpu": 2**20}  # logits in a strip that fits the cache. Elsewhere 64 times as many, for few kernel launches.
+LARGE_MAP = 2**23  # entries
 
 
 class InStrips(torch.overrides.TorchFunctionMode):
@@ -44,7 +45,9 @@ def pixel_mean(per_pixel: Callable[..., Tensor], *logits_then_labels: Tensor) ->
 
 
 def window_distance(delta: Tensor, size: int) -> Tensor:
-    """Computed again in the backward pass: RCIL's six sizes would else each keep a copy of every map."""
+    """A large map's is computed again in the backward pass: RCIL's six sizes would else each keep a copy of it."""
+    if delta.numel() < LARGE_MAP:
+        return methods.window_distance(delta, size)
     return checkpoint(methods.window_distance, delta, size, use_reentrant=False, preserve_rng_state=False)
 
 

@@ -103,7 +103,8 @@ def test_threshold_is_the_median_of_an_unsure_teacher():
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", ["moon", "mib", "plop", "rcil"])
 @pytest.mark.parametrize("way", [nullcontext, InStrips])
-def test_rows_equal_the_plain_losses_on_small_odd_logits(name, seed, way):
+def test_rows_equal_the_plain_losses_on_small_odd_logits(name, seed, way, monkeypatch):
+    monkeypatch.setattr("cleo_seg.strips.LARGE_MAP", 1000)  # the first map is, and the others are not
     torch.manual_seed(seed)
     size, spread = [(33, 47), (64, 21), (301, 260), (9, 11)][seed], [1, 3, 1, 300][seed]
     shapes = [(3, 17, 13), (4, 9, 7), (5, 5, 6), (3, 5, 6), (4, 5, 6)]
