@@ -12,7 +12,7 @@ from cleo_seg.errors import InputError
 from cleo_seg.run import Run, contents
 
 Record = dict[str, Any]
-FINGERPRINTS = {"hierarchy": "hierarchy", "training": "data for training", "data": "data", "checkpoint": "checkpoint"}
+FINGERPRINTS = {"hierarchy": "hierarchy", "training": "data for training", "checkpoint": "checkpoint"}
 
 
 def record_in(folder: Path) -> Record:

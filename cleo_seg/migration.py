@@ -27,7 +27,7 @@ def cells_of(checkpoint: Checkpoint) -> Iterator[cleave.Cells]:
     known = len(checkpoint.weights["classifier.bias"])
     trained_to = next(task for task in range(plan.last + 1) if len(plan.channels(task)) == known)
     generator = torch.Generator().manual_seed(0)
-    for name, (count, *_), sums in zip(checkpoint.classes, state["totals"][:, :1], state["totals"][:, 1:], strict=True):
+    for name, count, sums in zip(checkpoint.classes, state["totals"][:, 0], state["totals"][:, 1:], strict=True):
         if count > 0.5:
             noise = torch.randn(CELLS_PER_CLASS, len(sums), generator=generator) @ state["factor"].T
             zeros = torch.zeros(CELLS_PER_CLASS, dtype=torch.int64)

@@ -9,6 +9,7 @@ from PIL import Image
 from cleo_seg import cache, files, images
 from cleo_seg.data import Sample, Table, Value
 from cleo_seg.errors import InputError
+from cleo_seg.folders import LOSSLESS
 from cleo_seg.shapes import Drawing
 
 
@@ -31,7 +32,7 @@ class Checked(Sample):
         return photo, images.read_mask(self.mask, self.upright)
 
     def decode_often(self, detail: float) -> tuple[Image.Image, Image.Image]:
-        lossy = self.photo.suffix.lower() not in (".png", ".tif", ".tiff", ".bmp")
+        lossy = self.photo.suffix.lower() not in LOSSLESS
         if self.size[0] * self.size[1] < cache.LARGE or (lossy and detail > 0.75):
             return self.decode(detail)
         width, height = (max(round(side * min(detail, 1)), 1) for side in self.size)
