@@ -1,4 +1,4 @@
-"""Files of format 1 still open, predict the same masks and resume."""
+"""Files of earlier formats still open, predict the same masks and resume."""
 
 import json
 
@@ -8,14 +8,14 @@ import torch
 from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
 
-import format1
+import formats
 from conftest import learn, results, run, stored
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    root = tmp_path_factory.mktemp("format1")
-    return root, format1.unpack(root)
+@pytest.fixture(scope="module", params=[1, 2])
+def old(tmp_path_factory, request):
+    root = tmp_path_factory.mktemp("old")
+    return root, formats.unpack(root, request.param)
 
 
 @pytest.mark.parametrize("name", ["moon/task1.pt", "rcil/task2.pt", "cleave/task1.pt"])
