@@ -19,15 +19,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cleo_seg import adding, errors, experiment, exporting, flags, masks, methods, splitting
-from cleo_seg.checkpoints import Checkpoint
+from cleo_seg import errors, flags, methods
+from cleo_seg.cleave_method import run as splitting
 from cleo_seg.data import VOID, Crops, Wholes
-from cleo_seg.machine import Machine, reseed
 from cleo_seg.model import DeepLab
 from cleo_seg.predict import Segmenter
-from cleo_seg.progress import Progress
-from cleo_seg.run import Run
+from cleo_seg.runs import experiment
+from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.runs.progress import Progress
+from cleo_seg.runs.run import Run
+from cleo_seg.speed.machine import Machine, reseed
 from cleo_seg.strips import InStrips
+from cleo_seg.using import adding, exporting
+from cleo_seg.using import predicting as masks
 
 # The protocol
 

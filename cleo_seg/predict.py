@@ -9,11 +9,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cleo_seg import checkpoints, data, images, migration, tiles
-from cleo_seg.checkpoints import Checkpoint
+from cleo_seg import data
 from cleo_seg.cleave import Cleave
-from cleo_seg.machine import Machine
 from cleo_seg.model import DeepLab
+from cleo_seg.reading import images
+from cleo_seg.runs import checkpoints, migration
+from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.speed import tiles
+from cleo_seg.speed.machine import Machine
 
 
 class Tapped(nn.Module):

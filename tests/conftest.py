@@ -14,7 +14,8 @@ import pytest
 import torch
 from PIL import Image
 
-from cleo_seg import cleo, layouts, scan
+from cleo_seg import cleo
+from cleo_seg.reading import layouts, scan
 
 ROOT = Path(__file__).parents[1]
 TINY = "--backbone resnet18 --weights none --epochs 1 --batch-size 4 --crop 32 --device cpu".split()

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cleo_seg import cache, data, dataset, hierarchy, layouts, scan
+from cleo_seg import data
 from cleo_seg.data import Recipe
-from cleo_seg.machine import Machine
+from cleo_seg.reading import dataset, hierarchy, layouts, scan
+from cleo_seg.speed import cache
+from cleo_seg.speed.machine import Machine
 
 from conftest import COLOURS, FARM, ROOT, blocks, refusal, run, samples_in, save
 

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_masks
 
-from cleo_seg import data, hierarchy, layouts, scan
+from cleo_seg import data
+from cleo_seg.reading import hierarchy, layouts, scan
 
 from conftest import COLOURS, ROOT, blocks, learn, refusal, results, run, save
 

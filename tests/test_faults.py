@@ -12,11 +12,12 @@ import pytest
 import torch
 from PIL import Image
 
-from cleo_seg import cleo, evolution, methods
+from cleo_seg import cleo, methods
 from cleo_seg.errors import InputError
-from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
-from cleo_seg.progress import Progress
+from cleo_seg.reports import evolution
+from cleo_seg.runs.progress import Progress
+from cleo_seg.speed.machine import Machine
 
 from conftest import FARM, ROOT, TINY, learn, make_farm, refusal, results, run, save, stored, torchrun
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
+from cleo_seg.speed.machine import Machine
 
 import formats
 from conftest import learn, results, run, stored

@@ -5,8 +5,10 @@ import re
 
 import pytest
 
-from cleo_seg import data, flags, hierarchy, pictures, report
+from cleo_seg import data, flags
 from cleo_seg.errors import InputError
+from cleo_seg.reading import hierarchy
+from cleo_seg.reports import pictures, report
 
 from conftest import FARM, ROOT
 

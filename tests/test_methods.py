@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
-from cleo_seg import checkpoints, cleave, data, layers, methods, model, tiles
+from cleo_seg import cleave, data, methods, model
+from cleo_seg.runs import checkpoints
+from cleo_seg.speed import layers, tiles
 from cleo_seg.strips import InStrips
 
 import plain

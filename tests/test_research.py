@@ -7,7 +7,9 @@ import statistics
 import torch
 from torch import nn
 
-from cleo_seg import checkpoints, methods, report
+from cleo_seg import methods
+from cleo_seg.reports import report
+from cleo_seg.runs import checkpoints
 
 from conftest import FARM, ROOT, TINY, learn, learned, make_farm, results, run, same, stored, torchrun
 

@@ -12,7 +12,8 @@ import pytest
 import torch
 from PIL import Image
 
-from cleo_seg import checkpoints, cleo, methods, predict
+from cleo_seg import cleo, methods, predict
+from cleo_seg.runs import checkpoints
 
 from conftest import (
     FARM,

@@ -10,9 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
-from cleo_seg import checkpoints, hierarchy
-from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
+from cleo_seg.reading import hierarchy
+from cleo_seg.runs import checkpoints
+from cleo_seg.speed.machine import Machine
 
 from conftest import FARM, blocks, make_farm, results, run, same, save, stored
 

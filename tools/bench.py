@@ -17,8 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from cleo_seg import cleo, data, hierarchy, methods, model
-from cleo_seg.machine import Machine
+from cleo_seg import cleo, data, methods, model
+from cleo_seg.reading import hierarchy
+from cleo_seg.speed.machine import Machine
 
 import memory
 import plain

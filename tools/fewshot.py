@@ -22,10 +22,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from cleo_seg import checkpoints, cleave, cleo, data, hierarchy, layouts, methods, scan
-from cleo_seg.machine import Machine, reseed
+from cleo_seg import cleave, cleo, data, methods
 from cleo_seg.model import MEAN, STD, DeepLab
 from cleo_seg.predict import Segmenter
+from cleo_seg.reading import hierarchy, layouts, scan
+from cleo_seg.runs import checkpoints
+from cleo_seg.speed.machine import Machine, reseed
 
 import waits
 

@@ -9,7 +9,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cleo_seg import layers, methods, model, strips
+from cleo_seg import methods, model, strips
+from cleo_seg.speed import layers
 
 BATCH, CROP, KNOWN, TOTAL = 24, 512, 8, 14
 

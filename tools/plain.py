@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cleo_seg import data, machine, methods, model
+from cleo_seg import data, methods, model
+from cleo_seg.speed import machine
 
 
 def enlarge(logits: Tensor, labels: Tensor) -> Tensor:

@@ -16,11 +16,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cleo_seg import checkpoints, data, flags, hierarchy, layouts, model, scan
-from cleo_seg.machine import Machine
+from cleo_seg import data, flags, model
 from cleo_seg.predict import Segmenter
-from cleo_seg.progress import Progress
-from cleo_seg.samples import Checked
+from cleo_seg.reading import hierarchy, layouts, scan
+from cleo_seg.reading.samples import Checked
+from cleo_seg.runs import checkpoints
+from cleo_seg.runs.progress import Progress
+from cleo_seg.speed.machine import Machine
 
 
 class Unsaved(Progress):

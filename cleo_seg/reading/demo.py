@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cleo_seg import hierarchy, pictures
+from cleo_seg.reading import hierarchy
+from cleo_seg.reports import pictures
 
 WIDTH, HEIGHT = 176, 128
 DARK, GLASS = (35, 35, 40), (190, 225, 240)

@@ -4,11 +4,14 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from cleo_seg import checkpoints, files, folders, hierarchy, images, pictures
+from cleo_seg import files
 from cleo_seg.data import Plan
 from cleo_seg.errors import InputError, a_few, printable
-from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
+from cleo_seg.reading import folders, hierarchy, images
+from cleo_seg.reports import pictures
+from cleo_seg.runs import checkpoints
+from cleo_seg.speed.machine import Machine
 
 
 def write(args: Namespace, machine: Machine) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout  # comes with torch
 
-from cleo_seg import checkpoints, errors, files, states
+from cleo_seg import errors, files
 from cleo_seg.errors import InputError
-from cleo_seg.run import Run, contents
+from cleo_seg.runs import checkpoints, states
+from cleo_seg.runs.run import Run, contents
 
 Record = dict[str, Any]
 FINGERPRINTS = {"hierarchy": "hierarchy", "training": "data for training", "checkpoint": "checkpoint"}

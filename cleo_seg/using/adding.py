@@ -9,26 +9,18 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cleo_seg import (
-    checkpoints,
-    classlists,
-    cleave,
-    dataset,
-    errors,
-    files,
-    folders,
-    hierarchy,
-    layouts,
-    pictures,
-    splitting,
-)
-from cleo_seg.checkpoints import Checkpoint
+from cleo_seg import cleave, errors, files
+from cleo_seg.cleave_method import run as splitting
 from cleo_seg.data import BACKGROUND, VOID, Table, Value, Wholes
 from cleo_seg.errors import InputError, a_few, printable
-from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
-from cleo_seg.samples import Checked
-from cleo_seg.scan import Scan
+from cleo_seg.reading import classlists, dataset, folders, hierarchy, layouts
+from cleo_seg.reading.samples import Checked
+from cleo_seg.reading.scan import Scan
+from cleo_seg.reports import pictures
+from cleo_seg.runs import checkpoints
+from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.speed.machine import Machine
 
 CHILD, PARENT = (255, 140, 0), (0, 110, 255)  # orange and blue, which colour-blind readers tell apart too
 SHOWN = 3  # painted photos in the picture, and as many of the survey's

@@ -12,8 +12,8 @@ import torch
 
 from cleo_seg import files
 from cleo_seg.errors import InputError, printable
-from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
+from cleo_seg.speed.machine import Machine
 
 
 def export(args: Namespace) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from cleo_seg.checkpoints import Checkpoint
 from cleo_seg.data import Sample, Wholes
-from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
+from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.speed.machine import Machine
 
 MAX_PHOTOS = 100
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cleo_seg import hierarchy, images
 from cleo_seg.data import BACKGROUND, MAX_SIDE, Size
 from cleo_seg.errors import InputError
+from cleo_seg.reading import hierarchy, images
 
 WITHOUT_AREA = ("point", "points", "line", "linestrip")
 MAX_COORDINATE = 5 * MAX_SIDE

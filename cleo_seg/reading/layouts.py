@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from cleo_seg import classlists, files, images, shapes
+from cleo_seg import files
 from cleo_seg.errors import InputError, a_few
-from cleo_seg.folders import LOSSLESS, PHOTO_TYPES, Files, entries, named, photos_in, subfolders, walk
+from cleo_seg.reading import classlists, images, shapes
+from cleo_seg.reading.folders import LOSSLESS, PHOTO_TYPES, Files, entries, named, photos_in, subfolders, walk
 
 # What tools call each kind of folder, in any letter case
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation")}

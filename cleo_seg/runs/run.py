@@ -9,15 +9,19 @@ from typing import Any
 
 from torch import Tensor
 
-from cleo_seg import changes, checkpoints, choices, dataset, evolution, files, report, states
-from cleo_seg.checkpoints import Checkpoint
+from cleo_seg import files
 from cleo_seg.data import UNLABELLED, Crops, Plan, Recipe
 from cleo_seg.errors import InputError
-from cleo_seg.machine import Machine, reseed
 from cleo_seg.methods import Method
 from cleo_seg.model import DeepLab
-from cleo_seg.progress import LOG_HEADER, Progress
-from cleo_seg.samples import Checked
+from cleo_seg.reading import dataset
+from cleo_seg.reading.samples import Checked
+from cleo_seg.reports import changes, evolution, report
+from cleo_seg.runs import checkpoints, states
+from cleo_seg.runs import variants as choices
+from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.runs.progress import LOG_HEADER, Progress
+from cleo_seg.speed.machine import Machine, reseed
 
 
 def contents(samples: Iterable[Checked]) -> list[tuple[str, str]]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cleo_seg import cleave, files
-from cleo_seg.checkpoints import Checkpoint
+from cleo_seg.runs.checkpoints import Checkpoint
 
 CELLS_PER_CLASS = 400
 

@@ -6,10 +6,10 @@ from argparse import Namespace
 from typing import Any, NamedTuple
 
 from cleo_seg import flags, methods
-from cleo_seg.checkpoints import Checkpoint
 from cleo_seg.data import Recipe
 from cleo_seg.errors import InputError
-from cleo_seg.hierarchy import Entry
+from cleo_seg.reading.hierarchy import Entry
+from cleo_seg.runs.checkpoints import Checkpoint
 
 TRAINING_ONLY = ("epochs", "batch_size", "lr", "seed")
 

@@ -4,9 +4,10 @@ import csv
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cleo_seg import files, hierarchy
+from cleo_seg import files
 from cleo_seg.data import BACKGROUND, VOID, Plan, Value
 from cleo_seg.errors import InputError
+from cleo_seg.reading import hierarchy
 
 FILE_NAMES = ("class_names.txt", "labelmap.txt", "_classes.csv")
 IGNORE = "__ignore__"  # labelme's name for void

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cleo_seg import cleave, files, migration, sums
-from cleo_seg.checkpoints import Checkpoint
+from cleo_seg import cleave, files
+from cleo_seg.cleave_method import subtraction as sums
 from cleo_seg.data import BACKGROUND, VOID, Sample, Table, Wholes
 from cleo_seg.errors import InputError, printable
-from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
-from cleo_seg.run import Run
+from cleo_seg.runs import migration
+from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.runs.run import Run
+from cleo_seg.speed.machine import Machine
 
 DRAWS = 40_000  # pixels to take the covariance from, but from 128 to 1024 a photo
 LATTICE = 24  # a photo's labels are remembered at this many points a side, to check what is subtracted

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from cleo_seg import pictures
 from cleo_seg.data import Plan
+from cleo_seg.reports import pictures
 
 OKABE_ITO = ["#d55e00", "#000000", "#e69f00", "#cc79a7", "#56b4e9", "#0072b2", "#009e73", "#777777"]
 COLOURS = [*OKABE_ITO, "#882255", "#999933", "#44aa99", "#332288"]

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cleo_seg import cache, files, images
+from cleo_seg import files
 from cleo_seg.data import Sample, Table, Value
 from cleo_seg.errors import InputError
-from cleo_seg.folders import LOSSLESS
-from cleo_seg.shapes import Drawing
+from cleo_seg.reading import images
+from cleo_seg.reading.folders import LOSSLESS
+from cleo_seg.reading.shapes import Drawing
+from cleo_seg.speed import cache
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,18 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from cleo_seg import checkpoints, choices, claims, dataset, errors, files, hierarchy, report
-from cleo_seg.checkpoints import Checkpoint
-from cleo_seg.choices import Variant
+from cleo_seg import errors, files
 from cleo_seg.data import Plan, Recipe
 from cleo_seg.errors import InputError
-from cleo_seg.machine import Machine
-from cleo_seg.run import Run
+from cleo_seg.reading import dataset, hierarchy
+from cleo_seg.reports import report
+from cleo_seg.runs import checkpoints
+from cleo_seg.runs import identity as claims
+from cleo_seg.runs import variants as choices
+from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.runs.run import Run
+from cleo_seg.runs.variants import Variant
+from cleo_seg.speed.machine import Machine
 
 
 def conduct(args: Namespace, machine: Machine, follow_protocol: Callable[[Run], None]) -> None:

@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from cleo_seg import demo, hierarchy, layouts
-from cleo_seg.checkpoints import Checkpoint
 from cleo_seg.data import BACKGROUND, VOID, Plan
 from cleo_seg.errors import InputError, a_few, printable
-from cleo_seg.hierarchy import Entry
-from cleo_seg.samples import Checked
-from cleo_seg.scan import Scan
+from cleo_seg.reading import demo, hierarchy, layouts
+from cleo_seg.reading.hierarchy import Entry
+from cleo_seg.reading.samples import Checked
+from cleo_seg.reading.scan import Scan
+from cleo_seg.runs.checkpoints import Checkpoint
 
 
 @dataclass

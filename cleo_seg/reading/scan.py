@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from cleo_seg import files, images
+from cleo_seg import files
 from cleo_seg.data import VOID, Size, Table, Value
 from cleo_seg.errors import InputError, a_few
-from cleo_seg.layouts import Found, Pair
-from cleo_seg.machine import cores
-from cleo_seg.samples import Checked
+from cleo_seg.reading import images
+from cleo_seg.reading.layouts import Found, Pair
+from cleo_seg.reading.samples import Checked
+from cleo_seg.speed.machine import cores
 
 
 class Facts(NamedTuple):

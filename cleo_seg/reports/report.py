@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cleo_seg import charts, files, flags, hierarchy, methods, pictures
+from cleo_seg import files, flags, methods
 from cleo_seg.data import BACKGROUND, Plan, Recipe
 from cleo_seg.errors import printable
+from cleo_seg.reading import hierarchy
+from cleo_seg.reports import charts, pictures
 
 Results = dict[str, Any]  # as in results.json
 Seeds = list[Results]  # one method's, for each seed

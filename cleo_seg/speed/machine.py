@@ -19,9 +19,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from cleo_seg import layers
 from cleo_seg.errors import InputError
 from cleo_seg.model import DeepLab
+from cleo_seg.speed import layers
 
 
 class Machine:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cleo_seg import checkpoints, files, states
+from cleo_seg import files
 from cleo_seg.data import Crops
 from cleo_seg.errors import InputError
-from cleo_seg.machine import Machine
+from cleo_seg.runs import checkpoints, states
+from cleo_seg.speed.machine import Machine
 
 CHECK_EVERY = 50  # steps between looks at the loss; each look makes the host wait for the device
 MAX_WEIGHT = 1000  # batch norm can keep the loss finite long after the weights have blown up

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cleo_seg import hierarchy, pictures
 from cleo_seg.data import UNLABELLED, VOID, Plan, Sample, Wholes
-from cleo_seg.machine import Machine
 from cleo_seg.predict import Segmenter
+from cleo_seg.reading import hierarchy
+from cleo_seg.reports import pictures
+from cleo_seg.speed.machine import Machine
 
 MAX_COLUMNS = 12
 

@@ -1,0 +1,1 @@
+"""From a hierarchy file and a data folder to a checked plan and samples."""

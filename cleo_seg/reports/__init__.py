@@ -1,0 +1,1 @@
+"""What a run shows: report.md, scores.csv and the figures."""

@@ -1,0 +1,1 @@
+"""Faster ways to the same results, and several processes."""

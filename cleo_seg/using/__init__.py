@@ -1,0 +1,1 @@
+"""The commands for a trained model: --add, --predict and --export."""
