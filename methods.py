@@ -28,7 +28,7 @@ VOID = 255
 
 def swappable(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Let a trainer put a faster way to the same result in this function's place, as cleo_seg/strips.py does."""
-    return torch.overrides.wrap_torch_function(lambda *arguments: arguments)(function)
+    return torch.overrides.wrap_torch_function(lambda *values, **named: (*values, *named.values()))(function)
 
 
 @swappable
@@ -312,7 +312,7 @@ class Method(nn.Module):
             self.loss = loss
 
     def build(self, net: Any) -> None:
-        """Change the network before task 0. Methods that leave it alone share that task."""
+        """Change the network before task 0, and again before saved weights are put into it."""
 
     def grow(self, net: Any, parent: Tensor) -> None:
         """Give the previous task's network its new classes."""
