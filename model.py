@@ -48,7 +48,7 @@ class DeepLab(nn.Module):
             for block in blocks:
                 x = block(x)
             maps.append(before_relu(last, x))
-            x = maps[-1].relu()
+            x = last.relu(maps[-1].clone())  # it works in place
         maps.append(self.head(x))
         with torch.autocast(x.device.type, enabled=False):  # bfloat16 is too coarse for logits
             return [*maps, self.classifier(maps[-1].float())]
@@ -58,6 +58,12 @@ class DeepLab(nn.Module):
         self.classifier.weight = nn.Parameter(weight.detach())
         self.classifier.bias = nn.Parameter(bias.detach())
         self.classifier.out_channels = len(bias)
+
+    def probe(self) -> Tensor:
+        """Logits (N, 2, 2) for a fixed pattern, by which to tell whether a network was put together again rightly."""
+        pattern = torch.arange(32 * 32 * 3, device=next(self.parameters()).device).view(1, 32, 32, 3) * 37 % 256
+        with torch.no_grad():
+            return self.eval()(pattern)[-1][0].cpu()
 
     def add_branches(self) -> None:
         """Make this RCIL's network. Both branches start from the backbone's weights; in the ASPP they differ."""
@@ -74,11 +80,19 @@ class DeepLab(nn.Module):
                 module.a = nn.Sequential(module.mean().requires_grad_(False))
 
 
+def backbone_weights(backbone: str, source: str) -> dict[str, Tensor] | None:
+    """`source` is imagenet, none or a file. Never torchvision's DeepLabV3 weights: they have seen VOC's classes."""
+    if source == "imagenet":
+        weights = torchvision.models.get_model_weights(backbone)["IMAGENET1K_V1"]
+        return weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
+    return None if source == "none" else torch.load(source, map_location="cpu", weights_only=True)
+
+
 def before_relu(block: Any, x: Tensor) -> Tensor:
     """A residual block's output before its last ReLU."""
-    y = block.bn2(block.conv2(block.bn1(block.conv1(x)).relu_()))
+    y = block.bn2(block.conv2(block.relu(block.bn1(block.conv1(x)))))
     if isinstance(block, Bottleneck):
-        y = block.bn3(block.conv3(y.relu_()))
+        y = block.bn3(block.conv3(block.relu(y)))
     return y.add_(x if block.downsample is None else block.downsample(x))
 
 
