@@ -1,4 +1,4 @@
-"""From a class tree to channels, parents and label tables, and from photos to what the network sees.
+"""From a class tree to channels, parents and label tables, and from a dataset's files to what the network sees.
 
 This file needs only numpy and Pillow. Its datasets fit torch's DataLoader:
 
@@ -8,8 +8,12 @@ This file needs only numpy and Pillow. Its datasets fit torch's DataLoader:
     loader = DataLoader(crops, batch_sampler=crops.batches(range(30)))
 """
 
+import glob
+import json
 import math
+import os
 import random
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,12 +28,20 @@ VOID = 255  # the label of a pixel that is neither learned nor scored
 UNLABELLED = 254  # in scoring: a pixel that is only known to be none of the painted classes
 MEAN_COLOUR = (124, 116, 104)  # ImageNet's: padding that the network sees as zeros
 MAX_SIDE = 20_000
+SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation")}  # the names that each goes by
 
 Value = int | str  # what a mask holds: a number or "#rrggbb"
 Table = dict[Value, int]  # mask value -> label
 Size = tuple[int, int]  # width, height
 Box = tuple[float, float, float, float]  # left, top, right, bottom
+Images = tuple[Image.Image, Image.Image]  # a photo and its mask
+Files = dict[str, Path]  # by name: the path inside their folder, less the ending
+Pairs = list[tuple[Path, Path]]  # photos with their masks
 AnySample = TypeVar("AnySample", bound="Sample")
+
+
+class InputError(Exception):
+    """Something that the user can put right. Each argument is a line that says what, and how."""
 
 
 class Recipe(NamedTuple):
@@ -49,6 +61,12 @@ class Recipe(NamedTuple):
 # The evolving ontology
 
 
+def built_in() -> dict[str, dict[str, Any]]:
+    """For each experiment in hierarchies.json, its dataset's entry."""
+    entries = json.loads(Path(__file__).with_name("hierarchies.json").read_bytes())
+    return {name: entry for entry in entries.values() for name in entry["experiments"]}
+
+
 def walk(tree: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[list[str], list[Value]]]:
     """Each node of a class tree: the names from the top down to it, and its mask values."""
     for name, content in tree.items():
@@ -58,6 +76,12 @@ def walk(tree: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[li
             yield from walk(content, path)
         else:
             yield list(path), content if isinstance(content, list) else [content]
+
+
+def remainder(name: str, paths: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A new leaf with its path: what is left of a class that had no other leaf when a child was split from it."""
+    leaf = f"{name} (other)"
+    return {leaf: [*paths[name], leaf]}
 
 
 @dataclass(frozen=True)
@@ -132,6 +156,15 @@ class Plan:
                 groups["unsplit"].append(name)
         return groups
 
+    def titles(self) -> dict[str, str]:
+        """The final classes, family by family, as the paper shows them: a remainder as `flat (sidewalk)`."""
+        owned = self.owned(self.last)
+        titles = {name: name for name in sorted(owned, key=lambda name: self.tasks[0].index(self.class_of(name, 0)))}
+        for name in self.groups()["retained"]:
+            if owned[name] not in ([name], list(remainder(name, self.paths))):
+                titles[name] = f"{name} ({', '.join(owned[name])})"
+        return titles
+
     # The protocol's rules: which labels and which images a task gets
 
     def scoring_labels(self, task: int) -> Table:
@@ -160,7 +193,130 @@ class Plan:
         if self.unlabelled or (self.own_data and (afresh or task == 0)):
             return samples
         table = self.training_labels(task, afresh)
-        return [sample for sample in samples if any(table[value] not in (0, VOID) for value in sample.pixels)]
+        return [sample for sample in samples if sample.shows(table)]
+
+
+# The paper's datasets, as they unpack. What is wrong with single files is added to `problems`.
+
+
+def cityscapes(root: Path, problems: list[str]) -> dict[str, Pairs]:
+    advice = "unpack leftImg8bit_trainvaltest.zip and gtFine_trainvaltest.zip there"
+    photos, masks = (locate(root, f"{part}/train", advice) / part for part in ("leftImg8bit", "gtFine"))
+    return {
+        split: pair_up(
+            images_in(photos / split, "_leftimg8bit"), images_in(masks / split, "_gtfine_labelids"), problems
+        )
+        for split in SPLITS
+    }
+
+
+def mapillary(root: Path, problems: list[str]) -> dict[str, Pairs]:
+    root = locate(root, "training/v2.0/labels", "unpack Mapillary Vistas v2.0 there; the labels of v1.2 will not do")
+    return {
+        split: pair_up(images_in(folder / "images"), images_in(folder / "v2.0/labels"), problems)
+        for split, folder in (("train", root / "training"), ("val", root / "validation"))
+    }
+
+
+def voc(root: Path, problems: list[str]) -> dict[str, Pairs]:
+    root = locate(root, "JPEGImages", "unpack VOCtrainval_11-May-2012.tar there")
+    return by_lists(root, images_in(root / "JPEGImages"), images_in(root / "SegmentationClass"), problems)
+
+
+READERS = {"cityscapes": cityscapes, "voc": voc, "mapillary": mapillary}
+
+
+def find_pairs(root: Path, layout: str, problems: list[str]) -> dict[str, Pairs]:
+    splits = READERS[layout](root, problems)
+    if not splits["val"]:
+        problems.insert(0, f"{root} has no validation split: unpack all of the dataset, with its lists")
+    return splits
+
+
+def locate(root: Path, part: str, advice: str) -> Path:
+    """The folder that holds `part`: `root`, or one up to two levels below, where archives tend to unpack."""
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder: point --data at the dataset")
+    for pattern in (part, f"*/{part}", f"*/*/{part}"):
+        places = [path.parents[part.count("/")] for path in root.glob(pattern) if "__MACOSX" not in path.parts]
+        if len(places) > 1:
+            raise InputError(f"both {places[0]} and {places[1]} hold {part}: point --data at one of them")
+        if places:
+            return places[0]
+    raise InputError(f"{root} has no folder {part}: {advice}")
+
+
+def images_in(folder: Path, suffix: str = "") -> Files:
+    """The images in and below a folder whose names end in the lower-case `suffix`, by their names without it."""
+    found: Files = {}
+    for path in glob.glob("**/*", root_dir=folder, recursive=True):  # which passes over hidden files
+        name = unicodedata.normalize("NFC", image_name(path))
+        if name and name.lower().endswith(suffix) and "@eaDir" not in name:  # a network drive's thumbnails
+            if (first := found.setdefault(name[: len(name) - len(suffix)], folder / path)) != folder / path:
+                raise InputError(f"{first} and {folder / path} have the same name: rename or remove one")
+    return found
+
+
+def image_name(path: str) -> str:
+    """An image's path without its ending. Empty for any other file."""
+    name, ending = os.path.splitext(path)
+    return name if ending.lower() in Image.registered_extensions() else ""
+
+
+def pair_up(photos: Files, masks: Files, problems: list[str]) -> Pairs:
+    """The one pairing rule: a photo and its mask have the same name."""
+    for name in sorted(photos.keys() - masks.keys()):
+        problems.append(f"{photos[name]} has no mask: add one of that name, or remove the photo")
+    for name in sorted(masks.keys() - photos.keys()):
+        problems.append(f"{masks[name]} has no photo: add one of that name, or remove the mask")
+    return [(photos[name], masks[name]) for name in sorted(photos.keys() & masks.keys())]
+
+
+def by_lists(root: Path, photos: Files, masks: Files, problems: list[str]) -> dict[str, Pairs]:
+    """Split by VOC's lists. Without one for training, all that is not for validation trains."""
+    lists = {
+        split: read_list(path)
+        for path in root.glob("ImageSets/Segmentation/*.[tT][xX][tT]")
+        for split, spellings in SPLITS.items()
+        if path.stem.lower() in spellings
+    }
+    val = lists.get("val", set())
+    extra = augmented_masks(root)  # their list is in no official archive
+    train = (lists.get("train", photos.keys() | masks.keys()) | extra.keys()) - val
+    splits = {}
+    for split, names, source in (("train", train, masks | extra), ("val", val, masks)):
+        for name in sorted(names - photos.keys() - source.keys()):
+            problems.append(f"{root} lists {name!r}, which has no photo: check the name")
+        its_photos, its_masks = ({name: files[name] for name in names & files.keys()} for files in (photos, source))
+        splits[split] = pair_up(its_photos, its_masks, problems)
+    return splits
+
+
+def augmented_masks(root: Path) -> Files:
+    """SegmentationClassAug: in VOC2012, or unzipped beside it or beside VOCdevkit, perhaps twice nested."""
+    above = root.absolute().parents[:2] if root.absolute().parent.name == "VOCdevkit" else []
+    for folder in (inner for place in (root, *above) for inner in place.iterdir()):
+        if folder.name.lower() == "segmentationclassaug":
+            return images_in(folder / "SegmentationClassAug") or images_in(folder)
+    return {}
+
+
+def read_list(path: Path) -> set[str]:
+    """The names in a split list. A line is a photo's name or file name, or the paths of a photo and its mask."""
+    names = set()
+    for line in filter(None, read_lines(path)):
+        name = line.split()[0].partition("JPEGImages/")[2] if "JPEGImages/" in line else line
+        names.add(unicodedata.normalize("NFC", image_name(name) or name))
+    if not names:
+        raise InputError(f"{path} is empty: list the split's photos in it, one name a line")
+    return names
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        return [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
 # Images
@@ -168,7 +324,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Sample:
-    """A photo with its grey or palette mask. cleo_seg/samples.py extends it to files as people really save them."""
+    """A photo with its grey or palette mask. cleo_seg extends it to files as people really save them."""
 
     photo: Path
     mask: Path
@@ -177,30 +333,29 @@ class Sample:
 
     @staticmethod
     def open(photo: Path, mask: Path) -> "Sample":
-        image = Image.open(mask)
-        values, counts = np.unique(np.asarray(image), return_counts=True)
-        return Sample(photo, mask, image.size, dict(zip(values.tolist(), counts.tolist(), strict=True)))
+        with Image.open(photo) as picture, Image.open(mask) as image:
+            if image.size != picture.size or len(image.getbands()) > 1:
+                raise InputError(f"{mask} is not a grey or palette image of its photo's size: restore the original")
+            counts = np.bincount(np.asarray(image).ravel())
+        return Sample(photo, mask, image.size, {value: count for value, count in enumerate(counts.tolist()) if count})
 
-    def decode(self, detail: float) -> tuple[Image.Image, Image.Image]:
-        """The RGB photo and the mask. They may come smaller, down to `detail` times their size."""
+    def shows(self, table: Table) -> bool:
+        """Whether `table` gives any of its pixels a class other than 0."""
+        return any(table[value] not in (0, VOID) for value in self.pixels)
+
+    def decode(self) -> Images:
         return Image.open(self.photo).convert("RGB"), Image.open(self.mask)
 
-    def decode_often(self, detail: float) -> tuple[Image.Image, Image.Image]:
-        """The same for training, which asks in every epoch: the place for a cache."""
-        return self.decode(detail)
+    def codes(self, mask: Image.Image) -> tuple[np.ndarray, dict[int, Value]]:
+        """A number (H, W) for each pixel of the mask, and the value that each number stands for."""
+        return np.asarray(mask), {int(value): value for value in self.pixels}
 
     def to_labels(self, mask: Image.Image, table: Table) -> np.ndarray:
         """The mask, or a part of it, as labels (H, W) uint8."""
-        lookup = np.zeros(2**16, np.uint8)
-        for value in self.pixels:
-            lookup[int(value)] = table[value]
-        return lookup[np.asarray(mask)]
-
-    def part(self, image: Image.Image, box: Box, size: Size, resample: Image.Resampling) -> Image.Image:
-        """A box of the decoded photo or mask, resized to `size`. The box is in pixels of the file."""
-        x, y = image.width / self.size[0], image.height / self.size[1]
-        box = (box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
-        return image.resize(size, resample, box)
+        codes, values = self.codes(mask)
+        lookup = np.zeros(max(values) + 1, np.uint8)
+        lookup[list(values)] = [table[value] for value in values.values()]
+        return lookup.take(codes)
 
 
 def network_size(size: Size, recipe: Recipe) -> Size:
@@ -212,29 +367,24 @@ def network_size(size: Size, recipe: Recipe) -> Size:
 
 @dataclass
 class Wholes:
-    """Whole photos (H, W, 3) at the network's scale, with their labels."""
+    """Photos (H, W, 3) at the network's scale, with the labels to score: all at their own size, or the centre."""
 
     samples: Sequence[Sample]
     table: Table
     recipe: Recipe
-    view: str  # "whole": labels at their own size; "scaled": at the network's; "center": both cut to the crop
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        sample = self.samples[index]
-        size = network_size(sample.size, self.recipe)
-        photo, mask = sample.decode(size[0] / sample.size[0] if self.view == "scaled" else 1)
-        photo = photo.resize(size, Image.Resampling.BILINEAR)
-        if self.view != "whole":
-            mask = mask.resize(size, Image.Resampling.NEAREST)
-        pixels, labels = np.array(photo), sample.to_labels(mask, self.table)
-        if self.view != "center":
-            return pixels, labels
-        left, top = (max(round((side - self.recipe.crop) / 2), 0) for side in size)
-        centre = np.s_[top : top + self.recipe.crop, left : left + self.recipe.crop]
-        return pixels[centre], labels[centre]
+        sample, crop = self.samples[index], self.recipe.crop
+        (photo, mask), size = sample.decode(), network_size(sample.size, self.recipe)
+        pixels = np.array(photo.resize(size, Image.Resampling.BILINEAR))
+        if self.recipe.score == "whole":
+            return pixels, sample.to_labels(mask, self.table)
+        labels = sample.to_labels(mask.resize(size, Image.Resampling.NEAREST), self.table)
+        left, top = (max(round((side - crop) / 2), 0) for side in size)
+        return pixels[top : top + crop, left : left + crop], labels[top : top + crop, left : left + crop]
 
 
 @dataclass
@@ -254,26 +404,27 @@ class Crops:
         """Batches per epoch. An incomplete last one is dropped, and too few images are repeated to fill one."""
         return max(len(self.samples) // self.recipe.batch_size, 1)
 
-    def batches(self, epochs: range, rank: int = 0, processes: int = 1) -> Iterator[list[tuple[int, str]]]:
-        """One process's part of each batch, as keys for `__getitem__`."""
+    def batches(self, epochs: range) -> Iterator[list[tuple[int, str]]]:
+        """Each batch, as keys for `__getitem__`."""
         size = self.recipe.batch_size
         for epoch in epochs:
             seed = f"{self.recipe.seed} {self.task} {epoch}"
             order = random.Random(seed).sample(range(len(self.samples)), len(self.samples))
             for start in range(0, self.steps * size, size):
-                yield [(order[i % len(order)], f"{seed} {i}") for i in range(start + rank, start + size, processes)]
+                yield [(order[i % len(order)], f"{seed} {i}") for i in range(start, start + size)]
 
     def __getitem__(self, key: tuple[int, str]) -> tuple[np.ndarray, np.ndarray]:
         index, seed = key
         sample, draw, crop = self.samples[index], random.Random(seed), self.recipe.crop
         choose_box = resized_crop if self.recipe.scale == "fit" else window
-        box, size, finest = choose_box(sample.size, self.recipe, draw)
-        photo, mask = sample.decode_often(finest)
-        photo = sample.part(photo, box, size, Image.Resampling.BILINEAR)
-        mask = sample.part(mask, box, size, Image.Resampling.NEAREST)
+        photo, mask = self.cut(sample, *choose_box(sample.size, self.recipe, draw))
         if draw.choice((False, True)):
             photo, mask = ImageOps.mirror(photo), ImageOps.mirror(mask)
         return padded(np.array(photo), crop, MEAN_COLOUR), padded(sample.to_labels(mask, self.table), crop, VOID)
+
+    def cut(self, sample: Sample, box: Box, size: Size) -> Images:
+        photo, mask = sample.decode()
+        return photo.resize(size, Image.Resampling.BILINEAR, box), mask.resize(size, Image.Resampling.NEAREST, box)
 
 
 def padded(array: np.ndarray, side: int, fill: int | tuple[int, ...]) -> np.ndarray:
@@ -284,28 +435,27 @@ def padded(array: np.ndarray, side: int, fill: int | tuple[int, ...]) -> np.ndar
     return square
 
 
-def window(size: Size, recipe: Recipe, draw: random.Random) -> tuple[Box, Size, float]:
-    """A random box that is about crop-sized at the network's scale, the size to give it, and the largest zoom."""
+def window(size: Size, recipe: Recipe, draw: random.Random) -> tuple[Box, Size]:
+    """A random box that is about crop-sized at the network's scale, and the size to give it."""
     scale = min(network_size(size, recipe)) / min(size)
     zoom = scale * (4 / 3) ** draw.uniform(-1, 1)
     width, height = (min(math.ceil(recipe.crop / zoom), side) for side in size)
     scaled_width, scaled_height = (min(math.ceil(side * zoom), recipe.crop) for side in (width, height))
-    return random_box(size, width, height, draw), (scaled_width, scaled_height), scale * 4 / 3
+    return random_box(size, width, height, draw), (scaled_width, scaled_height)
 
 
-def resized_crop(size: Size, recipe: Recipe, draw: random.Random) -> tuple[Box, Size, float]:
+def resized_crop(size: Size, recipe: Recipe, draw: random.Random) -> tuple[Box, Size]:
     """The baselines' box, by the rule of RandomResizedCrop with scale (0.5, 2). Returns what `window` does."""
     square = (recipe.crop, recipe.crop)
-    finest = recipe.crop / min(math.sqrt(size[0] * size[1] * 0.5 * 3 / 4), *size)
     for _ in range(10):
         area = size[0] * size[1] * draw.uniform(0.5, 2)
         aspect = (4 / 3) ** draw.uniform(-1, 1)
         width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < width <= size[0] and 0 < height <= size[1]:
-            return random_box(size, width, height, draw), square, finest
+            return random_box(size, width, height, draw), square
     width, height = (min(side, round(min(size) * 4 / 3)) for side in size)
     left, top = (size[0] - width) // 2, (size[1] - height) // 2
-    return (left, top, left + width, top + height), square, finest
+    return (left, top, left + width, top + height), square
 
 
 def random_box(size: Size, width: int, height: int, draw: random.Random) -> Box:

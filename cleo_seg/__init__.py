@@ -1,8 +1,8 @@
-"""CLEO's plumbing, a file to a job. The method itself is cleo.py, methods.py, data.py, model.py and cleave.py."""
+"""What is added to cleo.py, methods.py, data.py, model.py and cleave.py, which run the paper alone. Start at cli.py."""
 
 from pathlib import Path
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # A wheel holds those five files in this folder. A checkout holds them one folder up, where readers find them.
 if not Path(__file__).with_name("methods.py").exists():

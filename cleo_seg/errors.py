@@ -14,14 +14,16 @@ from typing import NoReturn
 import torch
 from PIL import Image
 
-
-class InputError(Exception):
-    """Something that the user can put right. Each argument is a line that says what, and how."""
+from cleo_seg.data import InputError
 
 
 def printable(text: str) -> str:
     """A user's text with control characters spelled out, so that it cannot steer a terminal or break a line."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def spelled(key: str) -> str:
+    return "--" + key.replace("_", "-")
 
 
 def a_few(items: Iterable[object], most: int = 5) -> str:
@@ -54,7 +56,7 @@ def reported() -> Iterator[None]:
             warnings.filterwarnings("ignore", module="PIL")  # about tags that are not used
             yield
     except InputError as error:
-        stop(2, *error.args)
+        stop(2, *(line.rpartition("InputError: ")[2].strip() for line in error.args))  # less a worker's traceback
     except OSError as error:
         stop(2, f"{error}: check the path, its permissions and the free space. Finished work is kept")
     except FloatingPointError as error:

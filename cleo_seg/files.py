@@ -1,17 +1,25 @@
-"""Writing files so that a kill never leaves half of one, reading JSON and text, and fingerprints."""
+"""Writing files so that a kill never leaves half of one, reading them back, and fingerprints."""
 
 import csv
 import hashlib
 import io
 import json
 import os
+import pickle
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from cleo_seg.errors import InputError
+import torch
+
+from cleo_seg.cleo import FORMAT
+from cleo_seg.errors import InputError, out_of_memory
+
+DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, RuntimeError, ValueError, LookupError)
 
 
 @contextmanager
@@ -59,19 +67,43 @@ def read_json(path: Path, limit: int = 2**30, **options: Any) -> Any:
         raise InputError(f"{path} is not valid JSON in UTF-8: {error}") from None
 
 
-def read_lines(path: Path) -> list[str]:
-    try:
-        return [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON object that a run may have written, or else an empty one."""
+    record = read_json(path) if path.exists() else {}
+    return record if isinstance(record, dict) else {}
+
+
+def save(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        torch.save({**content, "format": FORMAT}, file)
+
+
+def load(path: Path) -> dict[str, Any]:
+    """A file from `save`, in the format that it was written in."""
+    with path.open("rb") as file:
+        try:
+            if zipfile.ZipFile(file).testzip():  # torch does not look at the checksums
+                raise zipfile.BadZipFile
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except (OSError, *DAMAGE) as error:
+            if out_of_memory(error):
+                raise
+            raise InputError(f"{path} is damaged or no checkpoint: restore it") from None
+    if not isinstance(content, dict) or "format" not in content:
+        raise InputError(f"{path} is not one of this program's checkpoints: give a METHOD/taskN.pt of a run")
+    if content["format"] not in range(1, FORMAT + 1):
+        raise InputError(f"{path} has format {content['format']!r}, and this release reads up to {FORMAT}: upgrade it")
+    return content
 
 
 def digest(content: Any) -> str:
-    """A fingerprint of a file, given its path, or of anything that JSON can hold."""
+    """A fingerprint of a file, given its path, of bytes, or of anything that JSON can hold."""
     if isinstance(content, Path):
         with content.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+    encoded = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(encoded).hexdigest()[:32]
 
 
 def stamp(path: Path) -> list[int]:

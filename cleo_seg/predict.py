@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cleo_seg import data
+from cleo_seg import cleo, data
 from cleo_seg.cleave import Cleave
 from cleo_seg.model import DeepLab
 from cleo_seg.reading import images
-from cleo_seg.runs import checkpoints, migration
+from cleo_seg.runs import checkpoints
 from cleo_seg.runs.checkpoints import Checkpoint
-from cleo_seg.speed import tiles
-from cleo_seg.speed.machine import Machine
+from cleo_seg.speed import layers, tiles
+from cleo_seg.speed.machine import Machine, cudnn_setting
 
 
 class Tapped(nn.Module):
@@ -26,13 +26,13 @@ class Tapped(nn.Module):
 
     def __init__(self, net: DeepLab, machine: Machine) -> None:
         super().__init__()
-        self.net, self.machine = machine.frozen(net), machine
+        self.net, self.machine = layers.frozen(net, machine.device, machine.dtype), machine
         self.taps = nn.ModuleList(nn.Identity() for _ in self.LAYERS)
 
     def forward(self, images: Tensor) -> Tensor:
         """images: uint8, or floats from 0 to 1."""
         pixels = images.movedim(1, 3) * 255 if images.is_floating_point() else images.movedim(1, 3)
-        with self.machine.autocast(), self.machine.without_tf32():
+        with self.machine.autocast(), cudnn_setting("allow_tf32", False):
             *maps, logits = self.net(pixels)
         for tap, each in zip(self.taps, maps, strict=True):
             tap(each)
@@ -46,12 +46,11 @@ class Segmenter:
         stored = checkpoint if isinstance(checkpoint, Checkpoint) else checkpoints.load(Path(checkpoint))
         self.machine = machine or Machine()
         self.plan, self.recipe, self.bits = stored.plan, stored.recipe, stored.bits or 16
-        known = stored.classes[: len(stored.weights["classifier.bias"])]
         net = stored.network()
         self.widths = net.widths
-        self.model = Cleave(Tapped(net, self.machine).eval(), known, layers=Tapped.LAYERS)
+        self.model = Cleave(Tapped(net, self.machine).eval(), stored.known, layers=Tapped.LAYERS)
         if stored.cleave:
-            self.model.recall(migration.memory_of(stored))
+            self.model.recall(stored.cleave["memory"])
         self.model.to(self.machine.device)
 
     @property
@@ -76,7 +75,7 @@ class Segmenter:
         """Labels (B, *size) uint8 for photos (B, H, W, 3) uint8 at the network's scale."""
         logits, margins = self.model.coarse(batch.movedim(3, 1))
         each = (
-            tiles.label(logits[i], self.model.cuts, [margin[i] for margin in margins], size) for i in range(len(batch))
+            tiles.label(logits[i], size, self.model.cuts, [margin[i] for margin in margins]) for i in range(len(batch))
         )
         return torch.stack(list(each))
 
@@ -89,6 +88,14 @@ class Segmenter:
         scaled = photo.resize(data.network_size(photo.size, self.recipe), Image.Resampling.BILINEAR)
         batch = torch.from_numpy(np.array(scaled))[None].to(self.machine.device, non_blocking=True)
         return batch, (photo.height, photo.width)
+
+
+def predictor(checkpoint: Checkpoint, machine: Machine) -> cleo.Predictor:
+    """For the protocol, one photo at a time. A model that Cleave has not split is its network and no more."""
+    if checkpoint.is_split:
+        return Segmenter(checkpoint, machine).label
+    net = machine.frozen(checkpoint.network())
+    return lambda image, size: tiles.label(net(image)[-1][0], size)[None]
 
 
 def is_several(photo: Any) -> bool:

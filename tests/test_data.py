@@ -40,7 +40,7 @@ def read(root, entry=FARM):
     """The first training pair as the network gets it, and the numbers of pairs."""
     plan = hierarchy.parse("farm", entry)
     train, val = samples_in(root, plan)
-    return *data.Wholes(train, plan.scoring_labels(2), Recipe(), "whole")[0], (len(train), len(val))
+    return *data.Wholes(train, plan.scoring_labels(2), Recipe())[0], (len(train), len(val))
 
 
 @pytest.mark.parametrize(
@@ -192,12 +192,15 @@ def test_crops_keep_photo_and_labels_aligned(tmp_path, scale, side):
     save(tmp_path / "train/masks/a.png", mask)
     samples = samples_in(tmp_path, hierarchy.parse("farm", FARM))[0]
     crops = data.Crops(samples, {value: value for value in range(6)}, Recipe(crop=64, scale=scale), 0)
-    (batch,) = crops.batches(range(1), 0, 1)
+    (batch,) = crops.batches(range(1))
     assert len({crops[key][0].tobytes() for key in batch}) > 4  # one image fills the batch, drawn anew each time
     for photo, labels in map(crops.__getitem__, batch):
         seen = ((photo[:, :, None].astype(int) - COLOURS[:6]) ** 2).sum(-1).argmin(-1)
         assert (seen == labels)[labels != 255].mean() > 0.88 and (photo[labels == 255] == data.MEAN_COLOUR).all()
-    assert sorted(key for rank in range(3) for key in next(crops.batches(range(1), rank, 3))) == sorted(batch)
+    machine, parts = Machine("cpu", workers=0), []
+    for machine.rank, machine.processes in ((0, 1), (0, 3), (1, 3), (2, 3)):
+        parts.append([photo.numpy().tobytes() for photo in next(machine.load(crops, [batch]))[0]])
+    assert sorted(parts[0]) == sorted(sum(parts[1:], []))
 
 
 def test_real_voc_files():
@@ -266,7 +269,7 @@ def large_crops(root, suffix):
     save(root / f"train/images/a{suffix}", photo, compress_level=1)
     save(root / "train/masks/a.png", mask)
     plan = hierarchy.parse("farm", FARM)
-    return data.Crops(samples_in(root, plan)[0], plan.training_labels(0), Recipe(crop=96, scale="fit"), 0)
+    return cache.CachedCrops(samples_in(root, plan)[0], plan.training_labels(0), Recipe(crop=96, scale="fit"), 0)
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png"])

@@ -29,7 +29,7 @@ def names_in(root, entry=None):
     assert not found.problems
     names, masks = np.array(plan.channels(0) + ["void"] * 256), []
     for samples in splits:
-        wholes = data.Wholes(samples, plan.scoring_labels(0), data.Recipe(), "whole")
+        wholes = data.Wholes(samples, plan.scoring_labels(0), data.Recipe())
         masks.append([names[wholes[index][1]] for index in range(len(samples))])
         for sample in samples:  # what the scan counted is what is drawn
             drawn = sample.to_labels(sample.decode(1)[1], {value: index for index, value in enumerate(sample.pixels)})

@@ -15,7 +15,7 @@ from PIL import Image
 from cleo_seg import cleo, methods
 from cleo_seg.errors import InputError
 from cleo_seg.predict import Segmenter
-from cleo_seg.reports import evolution
+from cleo_seg.reports import figures
 from cleo_seg.runs.progress import Progress
 from cleo_seg.speed.machine import Machine
 
@@ -108,10 +108,10 @@ def test_a_checkpoints_own_training_photos_are_not_scored(trained, tmp_path):
 
 def test_a_second_job_is_refused_before_the_first_has_saved(short, tmp_path, monkeypatch):
     others = []
-    flags = (["--seed", 1, "--method", "moon"], ["--method", "joint"])
+    flags = (["--epochs", 2, "--method", "moon"], ["--method", "joint"])
     once_during(monkeypatch, 1, lambda: others.extend(attempt(short, tmp_path, *each).err for each in flags))
     learn(short, tmp_path, "--method", "joint")
-    assert "seed (0, now 1)" in others[0] and "another job" in others[1]
+    assert "epochs (1, now 2)" in others[0] and "another job" in others[1]
 
 
 @pytest.mark.parametrize("source", ["moon/task1.pt", "mib/task2.pt"])
@@ -205,7 +205,7 @@ def test_autotuning_is_for_training_and_tf32_is_off(short, tmp_path, monkeypatch
 
 def test_the_figure_shows_no_neighbouring_frames():
     frames = [SimpleNamespace(number=i, pixels=dict.fromkeys(range(5 + (20 <= i < 24)))) for i in range(60)]
-    assert min(np.diff([frame.number for frame in evolution.varied(frames)])) >= 10
+    assert min(np.diff([frame.number for frame in figures.varied(frames)])) >= 10
 
 
 def test_stored_settings_are_those_that_trained(trained, tmp_path):

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from cleo_seg import data, flags
+from cleo_seg import cleo, data
 from cleo_seg.errors import InputError
-from cleo_seg.reading import hierarchy
-from cleo_seg.reports import pictures, report
+from cleo_seg.reading import hierarchy, recipes
+from cleo_seg.reports import pictures
 
 from conftest import FARM, ROOT
 
@@ -18,7 +18,7 @@ PRINTED = json.loads((ROOT / "tests/published_groups.json").read_text())  # the 
 @pytest.mark.parametrize("name", PRINTED)
 def test_groups_are_the_supplements(name):
     plan = hierarchy.find(name, None, None)[0]
-    titles = hierarchy.titles(plan)
+    titles = plan.titles()
     for group, names in plan.groups().items():
         text = re.sub(r"(?<!dining )\btable\b", "dining table", PRINTED[name][group])
         printed = re.split(r", (?![^(]*\))", text.replace("tv/monitor, plant)", "plant, tv/monitor)"))
@@ -31,7 +31,7 @@ def test_groups_are_the_supplements(name):
 def test_table_1_follows_from_table_2_by_our_averaging():
     plan, entry = hierarchy.find("cs_ex1", None, None)
     moon = entry["published"]["cs_ex1"]["moon"]
-    means = report.means({"iou": moon["iou"][-1]}, plan)
+    means = cleo.means(moon["iou"][-1], plan)
     assert means["by_task_paper"] == pytest.approx([39.02, 71.59, 10.43, 0.72, 12.44, 0], abs=0.01)
     assert (means["all_paper"], means["all"]) == pytest.approx((39.31, 41.38), abs=0.01)
 
@@ -110,12 +110,12 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, encoding):
 
 
 def test_a_recipe_takes_numbers_in_quotes_and_refuses_unknown_keys():
-    assert flags.choose_recipe({"epochs": "3", "crop": 64.0, "lr": ["1e-2", 1]}) == data.Recipe(
+    assert recipes.choose({"epochs": "3", "crop": 64.0, "lr": ["1e-2", 1]}) == data.Recipe(
         epochs=3, crop=64, lr=(0.01, 1)
     )
     for wrong in ({"epoch": 3}, {"epochs": 2.5}, {"epochs": True}, {"lr": 0.1}, {"score": "all"}):
         with pytest.raises(InputError, match=next(iter(wrong))):
-            flags.choose_recipe(wrong)
+            recipes.choose(wrong)
 
 
 def test_a_grown_tree_keeps_what_it_leaves_out():

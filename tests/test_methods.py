@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
-from cleo_seg import cleave, data, methods, model
+from cleo_seg import cleave, cleo, data, methods, model
 from cleo_seg.runs import checkpoints
 from cleo_seg.speed import layers, tiles
 from cleo_seg.strips import InStrips
@@ -217,9 +217,9 @@ def test_branches_merge_fold_and_restore_on_every_backbone(backbone):
     maps[-1].sum().backward()
     assert all((weight.grad is None) == (".a." in name) for name, weight in net.named_parameters())
     expected = net.eval()(images)[-1]
-    stored = checkpoints.Checkpoint(
-        method="rcil", experiment="", tasks=[], paths={}, recipe=data.Recipe(backbone), weights=net.state_dict()
-    )
+    plan = data.Plan("", [["background", *"abcd"], list("efg")], {name: [name] for name in "abcdefg"})
+    about = cleo.Run("rcil", methods.RCIL(), plan, data.Recipe(backbone), [], [], None).about(1)
+    stored = checkpoints.of(about | {"network": net.state_dict(), "shaped_by": {0: "", 1: ""}})
     folded = layers.frozen(stored.network(), torch.device("cpu"), torch.float32)
     assert not any(isinstance(module, torch.nn.BatchNorm2d | model.Branches) for module in folded.modules())
     close(folded(images)[-1] / expected.abs().max(), expected / expected.abs().max(), 1e-4)
@@ -273,5 +273,5 @@ def test_labelling_in_tiles_equals_the_argmax_of_enlarged_scores(size):
     scores = torch.randn(1, 2, 40, 60).double()
     coarse, fine = (F.interpolate(x, size, mode="bilinear")[0].argmax(0) for x in (logits, scores))
     root = int(coarse[0, 0])
-    labels = tiles.label(logits[0], [cleave.Cut(root, [root, 9], None, None)], scores[:, 1:] - scores[:, :1], size)
+    labels = tiles.label(logits[0], size, [cleave.Cut(root, [root, 9], None, None)], scores[:, 1:] - scores[:, :1])
     assert torch.equal(labels.long(), coarse.masked_fill((coarse == root) & (fine == 1), 9))

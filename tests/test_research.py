@@ -7,9 +7,8 @@ import statistics
 import torch
 from torch import nn
 
-from cleo_seg import methods
+from cleo_seg import files, methods
 from cleo_seg.reports import report
-from cleo_seg.runs import checkpoints
 
 from conftest import FARM, ROOT, TINY, learn, learned, make_farm, results, run, same, stored, torchrun
 
@@ -78,12 +77,12 @@ def test_a_methods_state_and_its_log_survive_kills(tmp_path, monkeypatch):
     flags += ["--batch-size", 3, "--out"]
     assert run(*flags, tmp_path / "whole").status == 0
 
-    def dying(path, content, real=checkpoints.save):
+    def dying(path, content, real=files.save):
         real(path, content)
         if path.name == "task1.pt" or (path.name.startswith("progress") and content["epochs"] == 1):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(checkpoints, "save", dying)
+    monkeypatch.setattr(files, "save", dying)
     assert [run(*flags, tmp_path / "broken").status for _ in range(4)] == [130, 130, 130, 0]
     whole, broken = (tmp_path / out / "farm/mine" for out in ("whole", "broken"))
     assert same(learned(whole / "task2.pt"), learned(broken / "task2.pt"))

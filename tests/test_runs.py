@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 
 from cleo_seg import cleo, methods, predict
-from cleo_seg.runs import checkpoints
 
 from conftest import (
     FARM,
@@ -328,7 +327,7 @@ def test_what_is_there_is_neither_redone_nor_mixed_up(farm, tmp_path):
     before = path.stat().st_mtime_ns
     printed = learn(farm, tmp_path, "--method", "joint")
     assert "images/s" not in printed and "nothing ran" in printed
-    assert "seed (0, now 1)" in refusal(farm, tmp_path, "--seed", 1)
+    assert "crop (32, now 48)" in refusal(farm, tmp_path, "--crop", 48)
     (tmp_path / "other.json").write_text(json.dumps(FARM | {"experiments": {"farm": [["animal"], ["cow"]]}}))
     assert "other hierarchy" in refusal(farm, tmp_path, "--hierarchy", tmp_path / "other.json")
     assert "other data" in refusal(make_farm(tmp_path / "more", train=7), tmp_path)
@@ -338,7 +337,7 @@ def test_what_is_there_is_neither_redone_nor_mixed_up(farm, tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    torch.save({"format": checkpoints.FORMAT + 1}, tmp_path / "new.pt")
+    torch.save({"format": cleo.FORMAT + 1}, tmp_path / "new.pt")
     assert "upgrade" in run("--predict", tmp_path, "--checkpoint", tmp_path / "new.pt").err
 
 

@@ -9,7 +9,7 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cleo_seg import cleo, data, methods, model
 from cleo_seg.reading import hierarchy
-from cleo_seg.speed.machine import Machine
+from cleo_seg.speed.machine import Machine, cudnn_setting
 
 import memory
 import plain
@@ -48,11 +48,17 @@ def side(ours: bool, case: str, args: argparse.Namespace, folder: Path, pipe: An
         pipe.recv()
         started = time.perf_counter()
 
-    with machine.claimed() if ours else nullcontext(), redirect_stdout(None):
+    class Paused(cleo.Run):
+        def log(self, crops: data.Crops, iteration: int, loss: torch.Tensor) -> None:
+            if iteration % crops.steps == 0:
+                pause()
+
+    with machine.claimed() if ours else nullcontext():
         net = model.DeepLab(args.backbone, len(plan.tasks[0]))
         method.build(net)
         if ours:
-            cleo.train(net, method, parent, crops, machine, waits.Unsaved(crops, machine, pause), {})
+            with cudnn_setting("benchmark", True):
+                cleo.learn(Paused(name, method, plan, recipe, [], [], machine), crops, net)
         else:
             plain.train(net, name, parent, crops, machine, pause)
 

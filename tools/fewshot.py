@@ -23,11 +23,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cleo_seg import cleave, cleo, data, methods
-from cleo_seg.model import MEAN, STD, DeepLab
-from cleo_seg.predict import Segmenter
-from cleo_seg.reading import hierarchy, layouts, scan
+from cleo_seg.model import MEAN, STD
+from cleo_seg.predict import Segmenter, predictor
+from cleo_seg.reading import hierarchy, layouts, recipes, scan
+from cleo_seg.reading.samples import Scaled
 from cleo_seg.runs import checkpoints
-from cleo_seg.speed.machine import Machine, reseed
+from cleo_seg.speed.machine import Machine
 
 import waits
 
@@ -71,18 +72,16 @@ class Bench:
         self.table |= dict.fromkeys(self.plan.ignore, data.VOID)
 
     def trained(self, entry: dict[str, Any]) -> checkpoints.Checkpoint:
-        recipe = cleo.flags.choose_recipe(entry.get("recipe", {}))
-        reseed(recipe.seed)
-        net = DeepLab(recipe.backbone, len(self.plan.tasks[0]), checkpoints.backbone_weights(recipe))
+        recipe = recipes.choose(entry.get("recipe", {}))
+        run = cleo.Run("moon", methods.MoOn(), self.plan, recipe, [], [], self.machine)
         crops = data.Crops(self.unpainted, self.plan.training_labels(0), recipe, 0)
-        cleo.train(net, None, torch.zeros(0), crops, self.machine, waits.Unsaved(crops, self.machine), {})
-        checkpoint = waits.checkpoint_of(net, self.plan, recipe)
+        checkpoint = waits.checkpoint_of(run, cleo.learn(run, crops, None), 0)
         checkpoint.save(self.args.checkpoint)
         return checkpoint
 
     def read(self, sample: data.Sample) -> tuple[Tensor, Tensor]:
         """The photo as the network takes it, and its labels at that size."""
-        photo, mask = sample.decode(1)
+        photo, mask = sample.decode()
         image = self.prepare(photo).to(self.machine.device)
         mask = mask.resize((image.shape[2], image.shape[1]), Image.Resampling.NEAREST)
         return image, torch.from_numpy(sample.to_labels(mask, self.table))
@@ -149,16 +148,19 @@ class Bench:
 
     def moon(self, label: int, root: int) -> float:
         """MoOn with the checkpoint's recipe, on the first draw of five photos."""
-        known, recipe, net = len(self.checkpoint.classes), self.checkpoint.recipe, self.checkpoint.network()
-        table = {value: {label: known, data.VOID: data.VOID}.get(each, 0) for value, each in self.table.items()}
+        classes, recipe = self.checkpoint.classes, self.checkpoint.recipe
+        plan = data.Plan("", [classes, ["new"]], {name: [name] for name in classes} | {"new": [classes[root], "new"]})
+        table = {value: {label: len(classes), data.VOID: data.VOID}.get(each, 0) for value, each in self.table.items()}
         crops = data.Crops([self.pool[i] for i in self.draws(label)["Cleave, 5", 0, label]], table, recipe, 1)
+        run = cleo.Run("moon", methods.MoOn(), plan, recipe, [], [], self.machine)
         with redirect_stdout(None):
-            parent, progress = torch.tensor([*range(known), root]), waits.Unsaved(crops, self.machine)
-            cleo.train(net, methods.MoOn(), parent, crops, self.machine, progress, {})
-        grown = replace(self.checkpoint, tasks=[*self.checkpoint.tasks, ["new"]], weights=net.state_dict(), cleave={})
-        segmenter, wholes = Segmenter(grown, self.machine), data.Wholes(self.validation, table, recipe, "scaled")
-        pairs = ((truth, segmenter.label(image, truth.shape[1:])) for image, truth in self.machine.load(wholes))
-        return float(cleo.iou(cleo.confusion_matrix(pairs, self.machine.device), known + 1)[0][known])
+            net = cleo.learn(run, crops, self.checkpoint.network())
+        grown, wholes = (
+            predictor(waits.checkpoint_of(run, net, 1), self.machine),
+            Scaled(self.validation, table, recipe),
+        )
+        pairs = ((truth, grown(image, truth.shape[1:])) for image, truth in self.machine.load(wholes))
+        return float(cleo.iou(cleo.confusion_matrix(pairs, self.machine.device), len(classes) + 1)[0][-1])
 
     def time(self) -> None:
         """Each step as a multiple of the network's own work, with ten classes added."""

@@ -93,7 +93,7 @@ def train(
     parent = (parent if name == "moon" else methods.from_background(known, len(parent))).to(on.device)
     thresholds = torch.full((len(parent),), 0.01, device=on.device)  # their values do not change the time
     optimizer = torch.optim.SGD(net.to(on.device).parameters(), 0.001, 0.9, weight_decay=1e-4, nesterov=True)
-    for step, (images, labels) in enumerate(on.load(crops, crops.batches(range(crops.recipe.epochs), 0, 1)), 1):
+    for step, (images, labels) in enumerate(on.load(crops, crops.batches(range(crops.recipe.epochs))), 1):
         with torch.no_grad():
             old_maps = teacher(images)
         maps, labels = net(images), labels.long()

@@ -16,37 +16,17 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cleo_seg import data, flags, model
+from cleo_seg import cleo, data, model
 from cleo_seg.predict import Segmenter
-from cleo_seg.reading import hierarchy, layouts, scan
+from cleo_seg.reading import hierarchy, layouts, recipes, scan
 from cleo_seg.reading.samples import Checked
 from cleo_seg.runs import checkpoints
-from cleo_seg.runs.progress import Progress
+from cleo_seg.speed.cache import CachedCrops
 from cleo_seg.speed.machine import Machine
 
 
-class Unsaved(Progress):
-    """A task's progress without its files. `pause` is called after each epoch."""
-
-    def __init__(self, crops: data.Crops, machine: Machine, pause: Callable[[], Any] = lambda: None) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            super().__init__(crops, machine, Path(folder, "progress.pt"), Path(folder, "log.csv"), "")
-        self.pause = pause
-
-    def end_epoch(self) -> None:
-        self.state["epochs"] += 1
-        self.pause()
-
-
-def checkpoint_of(net: model.DeepLab, plan: data.Plan, recipe: data.Recipe) -> checkpoints.Checkpoint:
-    return checkpoints.Checkpoint(
-        method="moon",
-        experiment=plan.name,
-        tasks=plan.tasks[:1],
-        paths=plan.paths,
-        recipe=recipe,
-        weights=net.state_dict(),
-    )
+def checkpoint_of(run: cleo.Run, net: model.DeepLab, task: int) -> checkpoints.Checkpoint:
+    return checkpoints.of(run.about(task) | {"network": net.state_dict(), "shaped_by": {task: ""}})
 
 
 def samples_in(root: Path, plan: data.Plan) -> list[Checked]:
@@ -120,9 +100,7 @@ def loading(root: Path, machine: Machine) -> None:
     for name, size, suffix in (("cs_ex1", (2048, 1024), ".png"), ("mv_ex1", (3264, 2448), ".jpg")):
         plan, entry = hierarchy.find(name, None, None)
         generate(root / name, 4, size, suffix, list(plan.values))
-        crops = data.Crops(
-            samples_in(root / name, plan), plan.training_labels(0), flags.choose_recipe(entry["recipe"]), 0
-        )
+        crops = CachedCrops(samples_in(root / name, plan), plan.training_labels(0), recipes.choose(entry["recipe"]), 0)
         print(
             f"loader, {suffix} of {size}: first epoch {rate(crops, 4):.0f}, then {rate(crops, 200):.0f} images/s a core"
         )
@@ -149,7 +127,9 @@ def polygons(root: Path, machine: Machine) -> None:
     assert found.classes is not None
     table = hierarchy.parse("x", found.classes.entry("x")).training_labels(0)
     samples = scan.Scan(root, found, own_data=True).samples(table, None)[0]
-    print(f"loader, 10 polygons a photo: {rate(data.Crops(samples, table, data.Recipe(), 0), 200):.0f} images/s a core")
+    print(
+        f"loader, 10 polygons a photo: {rate(CachedCrops(samples, table, data.Recipe(), 0), 200):.0f} images/s a core"
+    )
 
 
 def cleaving(root: Path, machine: Machine) -> None:

@@ -1,4 +1,4 @@
-"""Cleave's cuts when the very photos of task 0 are painted again: linear discriminant analysis, as sums subtract.
+"""Cleave by subtraction, for when task 0's own photos are painted again: linear discriminant analysis from sums.
 
 Task 0 leaves each class's pixel count and feature sum, and one covariance. A later task adds up its new classes
 alone: the remainder is the parent less its children. No stored cell is used, as the protocol forbids replay.
@@ -66,7 +66,7 @@ def covariance_factor(moments: Tensor, square: Tensor) -> Tensor:
 
 def packed(factor: Tensor) -> Tensor:
     """The lower triangle alone, which halves its size."""
-    return factor[torch.ones_like(factor, dtype=torch.bool).tril()] if factor.dim() == 2 else factor
+    return factor[torch.ones_like(factor, dtype=torch.bool).tril()]
 
 
 def unpacked(triangle: Tensor, width: int) -> Tensor:

@@ -4,8 +4,7 @@ import csv
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cleo_seg import files
-from cleo_seg.data import BACKGROUND, VOID, Plan, Value
+from cleo_seg.data import BACKGROUND, VOID, Plan, Value, read_lines
 from cleo_seg.errors import InputError
 from cleo_seg.reading import hierarchy
 
@@ -74,7 +73,7 @@ def of_names(source: Path, names: set[str]) -> ClassList:
 def read(path: Path, grey_masks: bool) -> ClassList:
     """labelme's class_names.txt, CVAT's labelmap.txt or Roboflow's _classes.csv."""
     rows: list[tuple[str, Value]] = []
-    for number, line in enumerate(files.read_lines(path), 1):
+    for number, line in enumerate(read_lines(path), 1):
         try:
             if path.suffix.lower() == ".csv":
                 rows += csv_row(line, header=not rows)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from cleo_seg.data import BACKGROUND, VOID, Plan
+from cleo_seg.data import BACKGROUND, VOID, Plan, built_in
 from cleo_seg.errors import InputError, a_few, printable
 from cleo_seg.reading import demo, hierarchy, layouts
 from cleo_seg.reading.hierarchy import Entry
@@ -31,7 +31,7 @@ class Dataset:
 def find_plan(args: Namespace, start: Checkpoint | None) -> tuple[Plan, Entry, layouts.Found | None]:
     """The experiment from a hierarchy or else from the export's class list, and the files if that took a look."""
     found = None
-    if args.data and not hierarchy.own_file(args.hierarchy, args.data) and args.exp not in hierarchy.built_in():
+    if args.data and not hierarchy.own_file(args.hierarchy, args.data) and args.exp not in built_in():
         found = export_in(args.data, args.exp)
         assert found.classes is not None
         name = args.exp or "mine"
@@ -50,7 +50,7 @@ def find_plan(args: Namespace, start: Checkpoint | None) -> tuple[Plan, Entry, l
 
 def export_in(root: Path, name: str | None) -> layouts.Found:
     """The files of a folder without a hierarchy, which must then name its own classes."""
-    unknown = [f"{name!r} is none of the built-in experiments: {', '.join(hierarchy.built_in())}"] if name else []
+    unknown = [f"{name!r} is none of the built-in experiments: {', '.join(built_in())}"] if name else []
     try:
         found = layouts.find(root)
     except InputError as error:

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from cleo_seg.data import Files
+
 LOSSLESS = (".png", ".tif", ".tiff", ".bmp")
 # Those that cannot be read count too: they are refused by name, and not passed over.
 PHOTO_TYPES = (
@@ -13,7 +15,6 @@ PHOTO_TYPES = (
     *(".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".exr", ".dcm"),
 )
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
-Files = dict[str, Path]  # by name: the path inside their folder, less the ending
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -46,7 +47,3 @@ def named(listing: Iterable[tuple[str, Path]], endings: tuple[str, ...], problem
             if found.setdefault(stem, path) != path:
                 problems.append(f"{found[stem]} and {path} have the same name: rename or remove one")
     return found
-
-
-def photos_in(folder: Path, problems: list[str]) -> Files:
-    return named(walk(folder), PHOTO_TYPES, problems)

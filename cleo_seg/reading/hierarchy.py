@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cleo_seg import data, files, flags
+from cleo_seg import data, files
 from cleo_seg.data import BACKGROUND, Plan, Recipe, Value
 from cleo_seg.errors import InputError
+from cleo_seg.reading import recipes
 
-BUILT_IN = Path(data.__file__).with_name("hierarchies.json")
 MAX_CLASSES, MAX_DEPTH, MAX_BYTES = 254, 32, 2**20
 KEYS = ("classes", "experiments", "ignore", "unlabelled", "recipe", "layout", "published")
 NOTES = ("note", "notes", "comment", "description", "name", "source", "$schema")  # keys that plainly set nothing
@@ -27,17 +27,12 @@ def own_file(file: Path | None, folder: Path | None) -> Path | None:
     return file
 
 
-def built_in() -> dict[str, Entry]:
-    """Each built-in experiment's entry."""
-    return {name: entry for entry in files.read_json(BUILT_IN).values() for name in entry["experiments"]}
-
-
 def find(name: str | None, file: Path | None, folder: Path | None, known: Collection[str] = ()) -> tuple[Plan, Entry]:
     """The experiment and its entry: from `file`, or else from the data folder's hierarchy.json or the built-in ones.
 
     Without a name, it is the file's first. `known` are a checkpoint's classes.
     """
-    own, others = own_file(file, folder), {} if file else built_in()
+    own, others = own_file(file, folder), {} if file else data.built_in()
     entry = read(own) if own else {"experiments": {}}
     name = name or next(iter(entry["experiments"]), "")
     if name in entry["experiments"]:
@@ -72,7 +67,7 @@ def parse(name: str, entry: Entry, known: Collection[str] = ()) -> Plan:
     """The experiment `name` of one entry, checked."""
     check_keys(entry)
     check_folder_name(name)
-    flags.choose_recipe(entry.get("recipe", {}))
+    recipes.choose(entry.get("recipe", {}))
     names: set[str] = set()
     owners: dict[Value, str] = {}
 
@@ -215,17 +210,8 @@ def continued(plan: Plan, old: Plan) -> Plan:
     paths = dict(plan.paths)
     for name, leaves in old.owned(old.last).items():
         below = [leaf for leaf in plan.leaves if name in plan.paths[leaf]]
-        lone_child = leaves == [name] and len(below) == 1 and below != [name]
-        for leaf in [f"{name} (other)"] if lone_child else leaves:  # without a remainder it would be no split
+        if leaves == [name] and len(below) == 1 and below != [name]:  # a lone child would be no split
+            paths |= data.remainder(name, paths)
+        for leaf in leaves:
             paths.setdefault(leaf, [*plan.paths.get(name, []), leaf])
     return replace(plan, tasks=old.tasks + plan.tasks[len(old.tasks) :], paths=paths)
-
-
-def titles(plan: Plan) -> dict[str, str]:
-    """The final classes, family by family, as the paper shows them: a remainder as `flat (sidewalk)`."""
-    owned, retained = plan.owned(plan.last), plan.groups()["retained"]
-    shown = {}
-    for name in sorted(owned, key=lambda name: plan.tasks[0].index(plan.class_of(name, 0))):
-        listed = name in retained and owned[name] not in ([name], [f"{name} (other)"])
-        shown[name] = f"{name} ({', '.join(owned[name])})" if listed else name
-    return shown

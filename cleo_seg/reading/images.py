@@ -1,6 +1,5 @@
 """Opening photos and masks as cameras and annotation tools save them, without ever misreading one."""
 
-import hashlib
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
+from cleo_seg import files
 from cleo_seg.data import MAX_SIDE
 from cleo_seg.errors import InputError
 
@@ -124,7 +124,7 @@ def inspect_photo(path: Path, upright: bool) -> dict[str, Any]:
         return {
             "size": size[::-1] if upright and orientation(photo) in (5, 6, 7, 8) else size,
             "peak": None if seen.mode == "RGB" else peak(seen),
-            "look": hashlib.sha256(seen.tobytes()).hexdigest()[:16],
+            "look": files.digest(seen.tobytes())[:16],
         }
 
 

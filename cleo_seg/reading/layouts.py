@@ -1,21 +1,20 @@
-"""Finding photos and their labels: the paper's three datasets as they unpack, own folders and annotation exports."""
+"""Finding photos and their labels in own folders and annotation exports. The paper's datasets are read by data.py."""
 
 import os
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from cleo_seg import files
+from cleo_seg import data, files
+from cleo_seg.data import SPLITS, Files
 from cleo_seg.errors import InputError, a_few
 from cleo_seg.reading import classlists, images, shapes
-from cleo_seg.reading.folders import LOSSLESS, PHOTO_TYPES, Files, entries, named, photos_in, subfolders, walk
+from cleo_seg.reading.folders import LOSSLESS, PHOTO_TYPES, entries, named, subfolders, walk
 
 # What tools call each kind of folder, in any letter case
-SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
 PHOTOS = ("images", "image", "imgs", "img", "img_dir", "photos", "jpegimages")
 MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclasspng", "segmentationclass")
 ADVICE = "put photos in train/images and their masks in train/masks/NAME.png, or give an export of labelme or COCO JSON"
@@ -37,110 +36,27 @@ class Found:
     notes: list[str] = field(default_factory=list)
 
     def add(self, split: str, photos: Files, masks: Files) -> None:
-        """The one pairing rule: a photo and its mask have the same name."""
-        for name, photo in photos.items():
-            if name not in masks:
-                self.problems.append(f"{photo} has no mask: add one of that name, or remove the photo")
-        for name, mask in masks.items():
-            if name not in photos:
-                self.problems.append(f"{mask} has no photo: add one of that name, or remove the mask")
-        self.splits[split] += [Pair(photos[name], masks[name]) for name in sorted(photos) if name in masks]
+        self.extend({split: data.pair_up(photos, masks, self.problems)})
+
+    def extend(self, splits: dict[str, data.Pairs]) -> None:
+        for split, pairs in splits.items():
+            self.splits[split] += [Pair(*pair) for pair in pairs]
 
 
 def find(root: Path, layout: str = "own") -> Found:
-    readers = {"cityscapes": cityscapes, "voc": voc, "mapillary": mapillary, "own": own}
-    if str(layout) not in readers:
-        raise InputError(f'"layout" is {layout!r}: choose from {", ".join(readers)}')
-    if not root.is_dir():
-        raise InputError(f"{root} is not a folder: point --data at the dataset")
     found = Found()
-    readers[layout](root, found)
-    if layout != "own" and not found.splits["val"]:
-        found.problems.insert(0, f"{root} has no validation split: unpack all of the dataset, with its lists")
+    if layout == "own":
+        own(root, found)
+    elif str(layout) in data.READERS:
+        found.extend(data.find_pairs(root, layout, found.problems))
+    else:
+        raise InputError(f'"layout" is {layout!r}: choose from {", ".join(data.READERS)}, own')
     return found
 
 
-# The paper's datasets
-
-
-def cityscapes(root: Path, found: Found) -> None:
-    advice = "unpack leftImg8bit_trainvaltest.zip and gtFine_trainvaltest.zip there"
-    photos, masks = (locate(root, f"{part}/train", advice) / part for part in ("leftImg8bit", "gtFine"))
-    for split in SPLITS:
-        found.add(
-            split,
-            named(walk(photos / split), ("_leftimg8bit.png",), found.problems),
-            named(walk(masks / split), ("_gtfine_labelids.png",), found.problems),
-        )
-
-
-def mapillary(root: Path, found: Found) -> None:
-    root = locate(root, "training/v2.0/labels", "unpack Mapillary Vistas v2.0 there; the labels of v1.2 will not do")
-    for split, folder in (("train", root / "training"), ("val", root / "validation")):
-        masks = named(walk(folder / "v2.0/labels"), (".png",), found.problems)
-        found.add(split, photos_in(folder / "images", found.problems), masks)
-
-
-def voc(root: Path, found: Found) -> None:
-    root = locate(root, "JPEGImages", "unpack VOCtrainval_11-May-2012.tar there")
-    masks = named(walk(root / "SegmentationClass"), (".png",), found.problems)
-    add_by_lists(root, photos_in(root / "JPEGImages", found.problems), masks, found)
-
-
-def locate(root: Path, part: str, advice: str) -> Path:
-    """The folder that holds `part`: `root`, or one up to two levels below, where archives tend to unpack."""
-    for pattern in (part, f"*/{part}", f"*/*/{part}"):
-        places = [path.parents[part.count("/")] for path in root.glob(pattern) if "__MACOSX" not in path.parts]
-        if len(places) > 1:
-            raise InputError(f"both {places[0]} and {places[1]} hold {part}: point --data at one of them")
-        if places:
-            return places[0]
-    raise InputError(f"{root} has no folder {part}: {advice}")
-
-
-def add_by_lists(root: Path, photos: Files, masks: Files, found: Found) -> None:
-    """Split by VOC's lists. Without one for training, all that is not for validation trains."""
-    texts = named(walk(root / "ImageSets/Segmentation"), (".txt",), found.problems)
-    lists = {
-        split_of(name): read_list(path) for name, path in texts.items() if name.lower() in sum(SPLITS.values(), ())
-    }
-    val = lists.get("val", set())
-    extra = augmented_masks(root, found.problems)  # their list is in no official archive
-    train = (lists.get("train", photos.keys() | masks.keys()) | extra.keys()) - val
-    for split, names, source in (("train", train, masks | extra), ("val", val, masks)):
-        for name in sorted(names - photos.keys() - source.keys()):
-            found.problems.append(f"{root} lists {name!r}, which has no photo: check the name")
-        listed = sorted(names)
-        found.add(split, {n: photos[n] for n in listed if n in photos}, {n: source[n] for n in listed if n in source})
-
-
-def augmented_masks(root: Path, problems: list[str]) -> Files:
-    """SegmentationClassAug: in VOC2012, or unzipped beside it or beside VOCdevkit."""
-    full = root.absolute()
-    in_devkit = full.parent.name == "VOCdevkit"
-    for place in [root, *full.parents[:2]] if in_devkit else [root]:
-        for folder in subfolders(place, ["segmentationclassaug"]):
-            inner = subfolders(folder, ["segmentationclassaug"])  # unzipped into a folder of its own name
-            return named(walk(inner[0] if inner else folder), (".png",), problems)
-    return {}
-
-
-def read_list(path: Path) -> set[str]:
-    """The names in a split list. A line is a name, or the paths of a photo and its mask."""
-    names = set()
-    for line in filter(None, files.read_lines(path)):
-        name = line.split()[0].partition("JPEGImages/")[2] if "JPEGImages/" in line else line
-        name = name.rpartition(".")[0] if name.lower().endswith(PHOTO_TYPES) else name
-        names.add(unicodedata.normalize("NFC", name))
-    if not names:
-        raise InputError(f"{path} is empty: list the split's photos in it, one name a line")
-    return names
-
-
-# Own data
-
-
 def own(root: Path, found: Found) -> None:
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder: point --data at the dataset")
     if any(root.glob("task-*-annotation-*")) or any(root.glob("*/*/task-*-annotation-*")):
         raise InputError(
             f"{root} holds Label Studio's brush export, one opacity image per region: export as COCO, or merge "
@@ -224,7 +140,7 @@ def add_masks(root: Path, photo_folders: dict[str, Path], mask_folders: dict[str
         else:
             photos, masks = photos_beside_masks(listing, found.problems)
         if (root / "ImageSets/Segmentation").is_dir() and photo_folders.keys() == {"train"}:
-            add_by_lists(root, photos, masks, found)
+            found.extend(data.by_lists(root, photos, masks, found.problems))
             break
         found.add(split, photos, masks)
     read_class_list([root, *split_folders(root).values()], found)

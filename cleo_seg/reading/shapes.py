@@ -1,7 +1,6 @@
 """Labels that come as shapes: labelme's JSON and COCO's. Where shapes overlap, the smaller one lies on top."""
 
 import base64
-import hashlib
 import io
 import math
 import warnings
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
+from cleo_seg import files
 from cleo_seg.data import BACKGROUND, MAX_SIDE, Size
 from cleo_seg.errors import InputError
 from cleo_seg.reading import hierarchy, images
@@ -43,7 +43,7 @@ class Drawing:
         return [BACKGROUND, *sorted({shape.name for shape in self.shapes} - {BACKGROUND})]
 
     def digest(self) -> str:
-        return hashlib.sha256(repr((self.size, self.shapes)).encode()).hexdigest()[:32]
+        return files.digest(repr((self.size, self.shapes)).encode())
 
     def layers(self) -> list[tuple[int, Shape]]:
         """Each shape with its code, from the bottom up."""

@@ -1,53 +1,94 @@
-"""Format 1's Cleave state, in today's terms. Its other files only lack keys, which read as their defaults."""
+"""All that is known of earlier formats. Their files are put in today's terms as they are opened."""
 
-from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from cleo_seg import cleave, files
-from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.cleave_method import subtraction
+from cleo_seg.cleo import FORMAT
+from cleo_seg.data import Plan
+from cleo_seg.errors import InputError
+from cleo_seg.reading.samples import Checked
+from cleo_seg.runs import identity
 
 CELLS_PER_CLASS = 400
 
 
-def memory_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What `Cleave.recall` takes."""
-    state = checkpoint.cleave
-    if "memory" in state:
-        return dict(state["memory"])
-    cuts = [cut | {"members": cut["members"].tolist()} for cut in state["cuts"]]
-    layers = [f"taps.{index}" for index in range(5)]
-    return {"layers": layers, "classes": checkpoint.classes, "cuts": cuts, "survey": None, "lessons": []}
+def upgraded(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A .pt file's content. Keys that an earlier format merely lacks read as their defaults."""
+    if content["format"] < 3:
+        content["origin"] = {"fingerprint": content.get("origin")}
+    if content["format"] < 3 and "classes" in content:
+        plan = Plan("", content["tasks"], content["paths"])
+        known = len(content["network"]["classifier.bias"])
+        content["shaped_by"] = {task: "" for task in range(plan.last + 1) if len(plan.channels(task)) <= known}
+        if content["format"] == 1:
+            with suppress(InputError):  # what a task took was kept with its scores alone
+                scores = files.read_record(path.with_suffix(".json"))
+                content["facts"] = {key: scores[key] for key in ("images", "steps", "seconds") if key in scores}
+        if "totals" in content.get("cleave", {}):
+            content["cleave"] = cleave_state(content["cleave"], plan, max(content["shaped_by"]))
+    return content
 
 
-def cells_of(checkpoint: Checkpoint) -> Iterator[cleave.Cells]:
-    """Format 1's survey kept no cells. These are drawn from its means and covariance in their place."""
-    state, plan = checkpoint.cleave, checkpoint.plan
-    known = len(checkpoint.weights["classifier.bias"])
-    trained_to = next(task for task in range(plan.last + 1) if len(plan.channels(task)) == known)
-    generator = torch.Generator().manual_seed(0)
-    for name, count, sums in zip(checkpoint.classes, state["totals"][:, 0], state["totals"][:, 1:], strict=True):
-        if count > 0.5:
-            noise = torch.randn(CELLS_PER_CLASS, len(sums), generator=generator) @ state["factor"].T
-            zeros = torch.zeros(CELLS_PER_CLASS, dtype=torch.int64)
-            yield cleave.Cells(
-                x=(127 * (sums / count + noise)).round().clamp(-127, 127).to(torch.int8),
-                label=zeros + checkpoint.classes.index(plan.class_of(name, trained_to)),
-                paint=zeros,
-                pixels=zeros + float(count) / CELLS_PER_CLASS,
-                photo=torch.arange(CELLS_PER_CLASS),
-                apart=zeros == 0,
-                company=zeros + 0.5,  # unknown: about that of photos of a few things each
-            )
+def cleave_state(state: dict[str, Any], plan: Plan, trained_to: int) -> dict[str, Any]:
+    """Format 1 kept no cells. The survey's are drawn from its means and covariance."""
+    classes, totals = plan.channels(plan.last), state["totals"]
+    noise = torch.randn(CELLS_PER_CLASS, totals.shape[1] - 1, generator=torch.Generator().manual_seed(0))
+    noise, zeros = noise @ state["factor"].T, torch.zeros(CELLS_PER_CLASS, dtype=torch.int64)
+    survey = cleave.joined(
+        cleave.Cells(
+            x=(127 * (sums / count + noise)).round().clamp(-127, 127).to(torch.int8),
+            label=zeros + classes.index(plan.class_of(name, trained_to)),
+            paint=zeros,
+            pixels=zeros + float(count) / CELLS_PER_CLASS,
+            photo=torch.arange(CELLS_PER_CLASS),
+            apart=zeros == 0,
+            company=zeros + 0.5,  # unknown: about that of photos of a few things each
+        )
+        for name, count, sums in zip(classes, totals[:, 0], totals[:, 1:], strict=True)
+        if count > 0.5
+    )
+    memory = {
+        "layers": [f"taps.{index}" for index in range(5)],
+        "classes": classes,
+        "cuts": [cut | {"members": cut["members"].tolist()} for cut in state["cuts"]],
+        "survey": survey.thinned(cleave.SURVEY_CELLS)._asdict(),
+        "lessons": [],
+    }
+    sums = {"photos": state["photos"], "totals": totals, "factor": subtraction.packed(state["factor"])}
+    return {"memory": memory, "sums": sums if state["labelled"] else {}}
 
 
-def sums_of(checkpoint: Checkpoint, photo_digests: list[str]) -> dict[str, Any]:
-    """The statistics to subtract from, if they are of these photos. Their fingerprint also held the arithmetic."""
-    state = checkpoint.cleave
+def sums_for(sums: dict[str, Any], photos: list[str]) -> dict[str, Any]:
+    """Format 1's fingerprint of the photos also held the arithmetic, so only the photos themselves can part the two."""
     for cuda in (False, True):
         for dtype in ("torch.float32", "torch.bfloat16"):
-            if state["labelled"] and state["photos"] == files.digest([sorted(photo_digests), cuda, dtype]):
-                photos = files.digest(sorted(photo_digests))
-                return {"photos": photos, "dtype": dtype, "totals": state["totals"], "factor": state["factor"]}
-    return {}
+            if sums.get("photos") == files.digest([photos, cuda, dtype]):
+                return sums | {"photos": files.digest(photos), "dtype": dtype}
+    return sums
+
+
+def upgrade_folder(folder: Path, splits: list[list[Checked]]) -> None:
+    """Earlier formats spread a run's identity over the run.json of its folder and of those above."""
+    top = files.read_record(folder / "run.json")
+    if top.get("format", FORMAT) >= FORMAT:
+        return
+    if "data" in top:  # format 1 has one fingerprint for both splits, and its scores do not name theirs
+        same = top.pop("data") == files.digest([[sample.digests for sample in split] for split in splits])
+        if not same and any(folder.glob("**/*.pt")):
+            raise InputError(f"{folder} holds a run with other data: choose another --out, or move that folder away")
+        for path in folder.glob("*/task*.json"):
+            files.write_json(path, {"validation": identity.of_samples(splits[1])} | files.read_json(path))
+        files.write_json(folder / "run.json", top := top | {"training": identity.of_samples(splits[0])})
+    for path in (*folder.glob("*/run.json"), *folder.glob("*/*/run.json")):
+        above = files.read_record(path.parents[1] / "run.json")
+        files.write_json(path, above | files.read_record(path) | {"format": FORMAT})
+    for path in folder.glob("rcil/progress0.pt"):  # format 1's place for it
+        path.replace(folder / "shared-rcil.pt")
+    for path in folder.glob("**/shared*.pt"):
+        files.save(path, files.load(path) | {"origin": files.read_record(path.with_name("run.json"))})
+    files.write_json(folder / "run.json", top | {"format": FORMAT})

@@ -1,5 +1,6 @@
-"""A task in training: its progress lines, its log, the check for divergence, and going on after a kill."""
+"""A task in training: its progress lines and log, the check for divergence, and the state to go on from."""
 
+import copy
 import csv
 import time
 from datetime import timedelta
@@ -10,28 +11,31 @@ import torch
 from torch import Tensor, nn
 
 from cleo_seg import files
-from cleo_seg.data import Crops
+from cleo_seg.data import Crops, read_lines
 from cleo_seg.errors import InputError
-from cleo_seg.runs import checkpoints, states
+from cleo_seg.runs import checkpoints, identity
 from cleo_seg.speed.machine import Machine
 
 CHECK_EVERY = 50  # steps between looks at the loss; each look makes the host wait for the device
 MAX_WEIGHT = 1000  # batch norm can keep the loss finite long after the weights have blown up
 LOG_HEADER = ["task", "step", "rate", "loss"]
+PLAIN = (bool, int, float, str, type(None))
 
 
 class Progress:
     """`state` is what `path` holds: all that is needed to go on after the last finished epoch."""
 
-    def __init__(self, crops: Crops, machine: Machine, path: Path, log: Path, origin: str) -> None:
+    def __init__(self, crops: Crops, machine: Machine, path: Path, origin: identity.Identity, log: Path) -> None:
         self.crops, self.machine, self.path, self.log = crops, machine, path, log
         self.state: dict[str, Any] = {"epochs": 0, "seconds": 0.0, "log": [], "origin": origin}
         self.state |= {"batch_size": crops.recipe.batch_size, "steps": crops.steps * crops.recipe.epochs}
-        stored = self.state | checkpoints.read(path) if path.exists() else self.state
-        if stored["origin"] != origin:
-            raise InputError(f"{path} belongs to another task or run: delete it to redo this task")
+        try:
+            stored = self.state | checkpoints.read(path) if path.exists() else self.state
+        except InputError as error:
+            raise InputError(f"{error}, or delete it to redo this task") from None
+        identity.require_same(path, stored["origin"], origin)
         if stored["batch_size"] == crops.recipe.batch_size or stored["epochs"] == crops.recipe.epochs:
-            self.state = stored
+            self.state = stored | {"origin": origin}
         if self.state["epochs"]:
             machine.say(f"  {self.state['epochs']} of {crops.recipe.epochs} epochs are done, in {path}")
         self.write_log()
@@ -41,8 +45,8 @@ class Progress:
     def finished(self) -> bool:
         return bool(self.state["epochs"] == self.crops.recipe.epochs)
 
-    def resume(self, net: nn.Module, method: nn.Module, optimizer: torch.optim.Optimizer) -> range:
-        """Put these as they were after the last finished epoch. Returns the epochs that are left."""
+    def resume(self, net: nn.Module, method: nn.Module, optimizer: torch.optim.Optimizer) -> int:
+        """Put these as they were after the last finished epoch. Returns how many epochs are done."""
         self.net, self.method, self.optimizer = net, method, optimizer
         if self.state["epochs"]:
             try:
@@ -50,11 +54,11 @@ class Progress:
                 optimizer.load_state_dict(self.state.pop("optimizer"))
             except (RuntimeError, ValueError, KeyError):
                 raise InputError(f"{self.path} belongs to another task or run: delete it to redo this task") from None
-            states.restore(method, self.state.get("method_state", {}), self.machine.device)
+            restore_state(method, self.state.get("method_state", {}), self.machine.device)
         self.step = self.first_step = self.state["epochs"] * self.crops.steps
         self.started = time.perf_counter()
         self.pending: list[tuple[float, Tensor]] = []
-        return range(self.state["epochs"], self.crops.recipe.epochs)
+        return int(self.state["epochs"])
 
     def record(self, loss: Tensor) -> None:
         self.step += 1
@@ -87,10 +91,10 @@ class Progress:
         self.state["epochs"] += 1
         self.state["seconds"] += time.perf_counter() - self.clock
         self.state["network"] = self.net.state_dict()
-        self.state["method_state"] = states.of(self.method)
+        self.state["method_state"] = state_of(self.method)
         self.state["optimizer"] = None if self.finished else self.optimizer.state_dict()
         if self.machine.rank == 0:
-            checkpoints.save(self.path, self.state)
+            files.save(self.path, self.state)
         self.write_log()
         self.clock = time.perf_counter()
 
@@ -98,7 +102,52 @@ class Progress:
         """The earlier tasks' rows, then this task's as they were saved: no step is missing or there twice."""
         if self.machine.rank > 0:
             return
-        rows = list(csv.reader(files.read_lines(self.log)))[1:] if self.log.exists() else []
+        rows = list(csv.reader(read_lines(self.log)))[1:] if self.log.exists() else []
         earlier = [row for row in rows if row and row[0].isdigit() and int(row[0]) < self.crops.task]
         own = [(self.crops.task, step, f"{rate:.8g}", f"{loss:.8g}") for step, rate, loss in self.state["log"]]
         files.write_csv(self.log, [LOG_HEADER, *earlier, *own])
+
+
+# What a method holds of its own
+
+
+def storable(value: Any) -> bool:
+    if type(value) is dict:
+        return storable(list(value.items()))
+    if type(value) in (list, tuple, set):
+        return all(map(storable, value))
+    return type(value) in PLAIN or isinstance(value, Tensor)
+
+
+def moved(value: Any, device: torch.device | str) -> Any:
+    """A copy of a storable value, with its tensors on `device`."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device, copy=True)
+    if type(value) is dict:
+        return {key: moved(item, device) for key, item in value.items()}
+    return type(value)(moved(item, device) for item in value) if type(value) in (list, tuple) else copy.copy(value)
+
+
+def state_of(method: nn.Module) -> dict[str, Any]:
+    """The method's parameters, buffers and plain attributes. Empty if it has none."""
+    attributes = {key: value for key, value in vars(method).items() if key not in vars(nn.Module()) and storable(value)}
+    state = {"parameters": dict(method.named_parameters()), "buffers": dict(method.named_buffers())}
+    return {kind: moved(values, "cpu") for kind, values in (state | {"attributes": attributes}).items() if values}
+
+
+def restore_state(method: nn.Module, state: dict[str, Any], device: torch.device) -> None:
+    """Put a state back, also where its tensors have grown or were made during a task."""
+    modules, state = dict(method.named_modules()), moved(state, device)
+    for kind in ("parameters", "buffers"):
+        for key, tensor in state.get(kind, {}).items():
+            path, _, name = key.rpartition(".")
+            if path not in modules:  # a submodule that `prepare` makes, and so makes anew
+                continue
+            if isinstance(present := getattr(modules[path], name, None), Tensor):
+                present.data = tensor  # the same object, as the optimizer holds it
+            elif kind == "parameters":
+                setattr(modules[path], name, nn.Parameter(tensor))
+            else:
+                vars(modules[path]).pop(name, None)
+                modules[path].register_buffer(name, tensor)
+    vars(method).update(state.get("attributes", {}))

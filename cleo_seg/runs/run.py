@@ -1,249 +1,214 @@
-"""One method on one seed, and its folder: what is done, what to go on from, and what to write."""
+"""cleo.py's `Run` with a folder: it saves each epoch and task, and passes over what is done."""
 
 import copy
-from collections.abc import Iterable
+import json
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from cleo_seg import files
-from cleo_seg.data import UNLABELLED, Crops, Plan, Recipe
-from cleo_seg.errors import InputError
+from cleo_seg import cleo, files, predict
+from cleo_seg.data import UNLABELLED, Crops
 from cleo_seg.methods import Method
 from cleo_seg.model import DeepLab
 from cleo_seg.reading import dataset
-from cleo_seg.reading.samples import Checked
-from cleo_seg.reports import changes, evolution, report
-from cleo_seg.runs import checkpoints, states
-from cleo_seg.runs import variants as choices
+from cleo_seg.reports import changes, figures
+from cleo_seg.runs import checkpoints, identity
 from cleo_seg.runs.checkpoints import Checkpoint
-from cleo_seg.runs.progress import LOG_HEADER, Progress
-from cleo_seg.speed.machine import Machine, reseed
+from cleo_seg.runs.progress import LOG_HEADER, Progress, restore_state
+from cleo_seg.runs.variants import Variant
+from cleo_seg.speed.machine import Machine, cudnn_setting
 
 
-def contents(samples: Iterable[Checked]) -> list[tuple[str, str]]:
-    return [sample.digests for sample in samples]
-
-
-@dataclass
-class Run:
-    plan: Plan
-    variant: choices.Variant
-    shared_recipe: Recipe  # before the method's own options
-    data: dataset.Dataset
-    start: Checkpoint | None  # the trained model to go on from
-    source: str | None  # its fingerprint
-    home: Path  # the folder of this seed's methods
+@dataclass(kw_only=True)
+class StoredRun(cleo.Run):
     machine: Machine
+    variant: Variant
+    data: dataset.Dataset
+    start: Checkpoint | None  # a trained model to go on from
+    source: str | None  # its fingerprint
+    latest: Any = None  # the checkpoint of the task at hand
+    progress: Any = None  # while a task trains
+    trains_from_checkpoint = True
 
     def __post_init__(self) -> None:
-        self.name, self.method = self.variant.name, self.variant.method
-        self.training, self.validation = self.data.training, self.data.validation
-        self.folder = self.home / self.name
-        self.options = dict(self.variant.options)
-        first_rate, later_rate = self.shared_recipe.lr
-        self.recipe = self.shared_recipe._replace(lr=(first_rate, self.options.pop("lr", later_rate)))
-        self.only_scores = self.start is not None and len(self.start.tasks) > self.plan.last
-        self.trains = self.start is None or not (self.only_scores or self.variant.cleaves)
-        if self.start and not self.trains:
-            kept = {key: getattr(self.recipe, key) for key in ("crop", "score", "seed")}
-            self.shared_recipe = self.recipe = self.start.recipe._replace(**kept)
+        self.settings = self.recipe._asdict()  # those that have an effect
+        if self.start and not self.trains_from_checkpoint:
+            self.settings = {key: self.settings[key] for key in ("crop", "score", "seed")}
+            self.recipe = self.start.recipe._replace(**self.settings)
+        self.identity: identity.Identity = json.loads(json.dumps(self.settings)) | {
+            "float32": self.machine.float32,
+            "hierarchy": identity.of_plan(self.plan),
+            "training": identity.of_samples(self.data.as_given[0]),
+            "checkpoint": self.source,
+            identity.CODE: identity.of_code(self.method),
+        }
+        if self.start is None and self.recipe.weights not in ("imagenet", "none"):
+            self.identity["weights"] = files.digest(Path(self.recipe.weights))
+        self.first_task_code = identity.of_code(cleo.learn, Crops, self.variant.builds and self.method)
+        self.scored_on = identity.of_samples(self.validation)
 
-        first = len(self.start.tasks) if self.start else 0
-        alone = self.only_scores or self.variant.is_joint
-        self.tasks = [self.plan.last] if alone else list(range(first, self.plan.last + 1))
-        self.learned = max((task for task in self.tasks if self.path(task).exists()), default=-1)
-        self.loaded: dict[int, Checkpoint] = {}  # the last two that were asked for
-        self.worked = self.is_training = False
+        self.options = dict(self.variant.options)  # the name holds them, so they are no part of the identity
+        if "lr" in self.options:
+            self.settings["lr"] = self.recipe.lr[0], self.options.pop("lr")
+            self.recipe = self.recipe._replace(**self.settings)
+
+    def heading(self) -> str:
+        return f"{self.name}: " + ", ".join(f"{k} {v}" for k, v in (self.settings | self.machine.describe()).items())
+
+    # What is there
+
+    def tasks(self) -> list[int]:
+        return super().tasks()[len(self.start.tasks) if self.start else 0 :]
+
+    def tasks_left(self) -> list[int]:
+        """Those after the latest checkpoint, and those whose checkpoint has no scores."""
+        stored = [task for task in self.tasks() if self.path(task).exists()]
+        unscored = [task for task in stored if self.scores_of(task) is None]
+        self.machine.wait()  # all processes must have looked before the first one writes
+        return unscored + [task for task in self.tasks() if task > max(stored, default=-1)]
 
     def path(self, task: int) -> Path:
         return self.folder / f"task{task}.pt"
 
-    @cached_property
-    def inputs(self) -> dict[str, str]:
-        """Fingerprints of what is learned."""
-        table = sorted(map(str, self.plan.scoring_labels(self.plan.last).items()))
-        return {
-            "hierarchy": files.digest([self.plan.tasks, self.plan.paths, table]),
-            "training": files.digest(contents(self.data.as_given[0])),
+    def origin(self, task: int) -> identity.Identity:
+        return self.identity | {"method": self.name, "task": task}
+
+    def progress_of(self, task: int) -> tuple[Path, identity.Identity]:
+        """A task's file and its origin. Methods with the same task 0 have one, so the second finds the work done."""
+        if task > 0 or self.variant.is_joint:
+            return self.folder / f"progress{task}.pt", self.origin(task)
+        owner = f"shared-{self.variant.base}" if self.variant.builds else "shared"
+        return self.folder.with_name(f"{owner}.pt"), self.origin(0) | {
+            "method": owner,
+            identity.CODE: self.first_task_code,
         }
 
-    @cached_property
-    def scored_on(self) -> str:
-        return files.digest(contents(self.validation))
+    def checkpoint(self, task: int) -> Checkpoint | None:
+        """The model after a task, unless it was deleted."""
+        if task < self.tasks()[0]:
+            return self.start
+        if self.latest and len(self.latest.tasks) == task + 1:
+            return self.latest
+        return checkpoints.load(self.path(task)) if self.path(task).exists() else None
 
-    def origin(self, task: int, owner: str | None = None) -> str:
-        """What marks a stored file as this run's and this task's."""
-        recipe = self.shared_recipe._replace(batch_size=0, weights="")  # each may differ in a run that goes on
-        return files.digest([owner or self.name, task, self.inputs, self.source, recipe])
-
-    def heading(self) -> str:
-        if self.only_scores:
-            return "No task is added: the checkpoint is only scored, and nothing is learned."
-        settings = self.recipe._asdict() if self.trains else {}
-        return f"{self.name}: " + ", ".join(f"{k} {v}" for k, v in (settings | self.machine.describe()).items())
-
-    # What is there
-
-    def check_files(self) -> None:
-        """Refuse what is damaged, or was copied here from elsewhere."""
-        for task in self.tasks:
-            if self.path(task).exists():
-                stored = checkpoints.load(self.path(task))
-                fits = stored.classes == self.plan.channels(task) and stored.method == self.name
-                if not fits or stored.origin not in (None, self.origin(task)):
-                    raise InputError(
-                        f"{self.path(task)} is from another task, method or run ({stored.method}, task "
-                        f"{len(stored.tasks) - 1}): put the right file back, or delete it to redo its task"
-                    )
-
-    def must_learn(self, task: int) -> bool:
-        return task > self.learned
-
-    def scores_of(self, task: int) -> dict[str, Any] | None:
-        """A task's scores, if they are of today's validation split."""
-        path = self.path(task).with_suffix(".json")
-        entry = files.read_json(path) if path.exists() else None
-        return entry if isinstance(entry, dict) and entry.get("validation") == self.scored_on else None
-
-    def must_score(self, task: int) -> bool:
-        needed = self.path(task).exists() and self.scores_of(task) is None
-        self.machine.wait()  # all processes must have looked before the first one writes
-        return needed
-
-    def checkpoint(self, task: int) -> Checkpoint:
-        if task not in self.loaded:
-            self.keep(task, checkpoints.load(self.path(task)))
-        return self.loaded[task]
-
-    def keep(self, task: int, checkpoint: Checkpoint) -> None:
-        self.loaded = {key: value for key, value in self.loaded.items() if abs(key - task) == 1} | {task: checkpoint}
-
-    def checkpoint_before(self, task: int) -> Checkpoint | None:
-        return self.start if task == self.tasks[0] else self.checkpoint(task - 1)
+    def scores_of(self, task: int) -> cleo.Scores | None:
+        """If they are of today's validation split."""
+        scores = files.read_record(self.path(task).with_suffix(".json"))
+        return scores if scores.get("validation") == self.scored_on else None
 
     # Learning
 
-    def progress(self, crops: Crops, previous: Checkpoint | None) -> Progress:
-        """Methods with the same task 0 keep its progress in one file, so the second finds the work done."""
-        self.machine.say(f"{self.name}, task {crops.task}: training on {len(crops.samples)} images")
-        path, owner = self.folder / f"progress{crops.task}.pt", self.name
-        if previous is None and not self.variant.is_joint and not path.exists():
-            owner = f"shared-{self.variant.base}" if self.variant.builds else "shared"
-            path = self.home / f"{owner}.pt"
-        self.is_training = True
-        return Progress(crops, self.machine, path, self.folder / "log.csv", self.origin(crops.task, owner))
-
-    def new_network(self, task: int) -> DeepLab:
-        weights = checkpoints.backbone_weights(self.recipe)
-        reseed(self.recipe.seed)
-        net = DeepLab(self.recipe.backbone, len(self.plan.channels(task)), weights)
-        self.method.build(net)
-        return net
-
-    def method_after(self, previous: Checkpoint) -> Method:
-        """The method as the previous task left it. It comes from the checkpoint whether or not the run was killed."""
-        method = copy.deepcopy(self.method)
-        if previous.method.partition("@")[0] == self.variant.base:
-            states.restore(method, previous.method_state, self.machine.device)
-        return method
-
-    def trained(self, task: int, progress: Progress) -> Checkpoint:
-        self.is_training = False
-        state = progress.state
-        facts = {"images": len(progress.crops.samples)} | {
-            key: state[key] for key in ("steps", "batch_size", "seconds")
-        }
-        weights = {key: tensor.cpu() for key, tensor in state["network"].items()}
-        return self.new_checkpoint(task, weights=weights, method_state=state.get("method_state", {}), facts=facts)
-
-    def new_checkpoint(self, task: int, **learned: Any) -> Checkpoint:
-        return Checkpoint(
-            method=self.name,
-            experiment=self.plan.name,
-            tasks=self.plan.tasks[: task + 1],
-            paths=self.plan.paths,
-            values=self.plan.values,
-            recipe=self.recipe,
-            bits=self.data.bits,
-            seen=sorted({*dataset.fingerprints(self.training), *(self.start.seen if self.start else [])}),
-            **learned,
-        )
-
-    def save(self, task: int, checkpoint: Checkpoint) -> None:
-        """Before scoring, so that no fault in the validation split can cost a task."""
-        self.keep(task, replace(checkpoint, origin=self.origin(task)))
+    def advance(self, crops: Crops) -> None:
+        """The model is saved before it is scored, so that no fault in the validation split can cost a task."""
+        task, stored = crops.task, self.checkpoint(crops.task)
+        self.latest = stored or replace(self.learn(crops, self.checkpoint(task - 1)), origin=self.origin(task))
         self.machine.wait()  # all processes must have read the progress before it is deleted
-        if self.machine.rank == 0:
+        if self.machine.rank == 0 and not stored:
             self.path(task).with_suffix(".json").unlink(missing_ok=True)
             (self.folder / "results.json").unlink(missing_ok=True)
-            self.loaded[task].save(self.path(task))
+            self.latest.save(self.path(task))
             (self.folder / f"progress{task}.pt").unlink(missing_ok=True)
-        self.learned = task
         self.machine.wait()
+
+    def learn(self, crops: Crops, previous: Checkpoint | None) -> Checkpoint:
+        """Network and method come from the `previous` checkpoint, whether or not the run was killed after it."""
+        self.machine.say(f"{self.name}, task {crops.task}: training on {len(crops.samples)} images")
+        self.progress = Progress(crops, self.machine, *self.progress_of(crops.task), self.folder / "log.csv")
+        self.method, net = copy.deepcopy(self.variant.method), None
+        if not self.progress.finished:
+            net = previous.network({self.variant.base: self.method}) if previous else None
+            if previous and previous.method.partition("@")[0] == self.variant.base:
+                restore_state(self.method, previous.method_state, self.machine.device)
+            with cudnn_setting("benchmark", True):  # only here: whole photos come in many sizes, each tuned anew
+                net = cleo.learn(self, crops, net)
+        state, self.progress = self.progress.state, None
+
+        shaper = self.variant.base if self.variant.reshapes else ""
+        learned = {
+            "network": {key: tensor.cpu() for key, tensor in state["network"].items()},
+            "shaped_by": (previous.shaped_by if previous else {}) | {crops.task: shaper},
+            "method_state": state.get("method_state", {}),
+            "facts": {"images": len(crops.samples)} | {key: state[key] for key in ("steps", "batch_size", "seconds")},
+        }
+        checkpoint = checkpoints.of(self.about(crops.task) | learned)
+        if any(checkpoint.shaped_by.values()):
+            checkpoint.probe = (net or checkpoint.network()).probe()
+        return checkpoint
+
+    def about(self, task: int) -> dict[str, Any]:
+        seen = {*dataset.fingerprints(self.training), *(self.start.seen if self.start else [])}
+        return super().about(task) | {"bits": self.data.bits, "seen": sorted(seen)}
+
+    def epochs_left(self, net: DeepLab, method: Method, optimizer: torch.optim.Optimizer) -> range:
+        return range(self.progress.resume(net, method, optimizer), self.recipe.epochs)
+
+    def log(self, crops: Crops, iteration: int, loss: Tensor) -> None:
+        self.progress.record(loss)
+        if iteration % crops.steps == 0:
+            self.progress.end_epoch()
 
     # Scores
 
-    def record(self, task: int, iou: Tensor, true_pixels: Tensor) -> None:
-        table, painted = self.plan.scoring_labels(task), set(self.plan.values.values())
-        partly = any(table[value] == UNLABELLED for sample in self.validation for value in sample.pixels)
-        entry: dict[str, Any] = {"task": task, "iou": {}, "pixels": {}}
-        unscored = []
-        for index, (name, leaves) in enumerate(self.plan.owned(task).items()):
-            # Where pixels are unlabelled, they may well belong to a class with an unpainted leaf.
-            pixels = 0 if partly and not painted.issuperset(leaves) else int(true_pixels[index])
-            entry["iou"][name], entry["pixels"][name] = float(iou[index]) if pixels else None, pixels
-            if leaves and not pixels and self.plan.task_of[name] < task:
-                unscored.append(name)
-        checkpoint = self.checkpoint(task)
-        stale = self.path(task).with_suffix(".json")  # format 1 kept a task's facts there alone
-        facts = checkpoint.facts or (files.read_json(stale) if stale.exists() else {})
-        entry = {"images": 0, "steps": 0, "seconds": 0.0} | facts | entry | {"validation": self.scored_on}
+    def predictor(self) -> cleo.Predictor:
+        return predict.predictor(self.latest, self.machine)
 
-        has_before = self.start is not None if task == self.tasks[0] else self.path(task - 1).exists()
-        if unscored and has_before and not self.only_scores:
-            before = self.checkpoint_before(task)
-            assert before is not None
-            entry["changed"] = changes.between(before, checkpoint, self.validation + self.training, self.machine)
+    def record(self, scores: cleo.Scores) -> None:
+        task, owned = scores["task"], self.plan.owned(scores["task"])
+        table, painted = self.plan.scoring_labels(task), set(self.plan.values.values())
+        if any(table[value] == UNLABELLED for sample in self.validation for value in sample.pixels):
+            for name in owned:
+                if not painted.issuperset(owned[name]):  # the unlabelled pixels may well be its own
+                    scores["iou"][name], scores["pixels"][name] = None, 0
+        scores = {"images": 0, "steps": 0, "seconds": 0.0} | self.latest.facts | scores | {"validation": self.scored_on}
+
+        if any(owned[name] and not scores["pixels"][name] for name in self.plan.channels(task - 1)):
+            before = self.checkpoint(task - 1)
+            if before and before.classes != self.latest.classes:
+                scores["changed"] = changes.between(before, self.latest, self.validation + self.training, self.machine)
         if self.machine.rank == 0:
             (self.folder / "results.json").unlink(missing_ok=True)
-            files.write_json(stale, entry)
-        self.machine.say(f"{self.name}, task {task}: {report.one_line(entry['iou'])}")
-        self.worked = True
+            files.write_json(self.path(task).with_suffix(".json"), scores)
+        self.machine.say(f"{self.name}, {cleo.in_brief(scores)}")
 
     def finish(self) -> None:
-        """Write the method's results, unless an earlier run has."""
-        if self.machine.rank == 0:
-            if self.worked or not (self.folder / "results.json").exists():
-                self.write_results()
-            else:
-                self.machine.say(f"{self.name} was finished before, so nothing ran. To redo it, delete {self.folder}")
-        self.loaded = {}
+        self.latest = None
+        if (self.folder / "results.json").exists():
+            self.machine.say(f"{self.name} was finished before, so nothing ran. --redo starts it again")
+        elif self.machine.rank == 0:
+            self.write_results()
         self.machine.wait()
 
     def write_results(self) -> None:
-        tasks = [entry for task in self.tasks if (entry := self.scores_of(task))]
-        if len(tasks) < len(self.tasks):
+        self.scores = [each for task in self.tasks() if (each := self.scores_of(task))]
+        if len(self.scores) < len(self.tasks()):
             self.machine.say(f"{self.name}: tasks whose checkpoint was deleted have no scores on this validation split")
-        stored = {task: self.path(task) for task in self.tasks if self.path(task).exists()}
-        evolution.draw(self.folder, stored, self.validation, self.plan, self.machine)
-        if not (self.folder / "log.csv").exists() and not self.only_scores:
+        stored = {task: self.path(task) for task in self.tasks() if self.path(task).exists()}
+        figures.evolution(self.folder, stored, self.validation, self.plan, self.machine)
+        only_scored = isinstance(self, ScoringRun)
+        if not (self.folder / "log.csv").exists() and not only_scored:
             files.write_csv(self.folder / "log.csv", [LOG_HEADER])
-
-        settings = self.recipe._asdict()
-        if not self.trains:
-            settings = {key: settings[key] for key in ("backbone", "crop", "scale", "score", "seed")}
-        head = {
-            "format": checkpoints.FORMAT,
-            "experiment": self.plan.name,
-            "method": self.name,
-            "options": self.variant.options,
-            "only_scored": self.only_scores,
-            "settings": settings | self.machine.describe(),
-        }
-        files.write_json(self.folder / "results.json", head | {"tasks": tasks} | report.means(tasks[-1], self.plan))
+        settings = (
+            {"backbone": self.recipe.backbone, "scale": self.recipe.scale} | self.settings | self.machine.describe()
+        )
+        more = {"options": self.variant.options, "only_scored": only_scored, "settings": settings}
+        files.write_json(self.folder / "results.json", self.results() | more)
         for leftover in self.folder.glob(".*.partial"):  # of a killed job
             leftover.unlink()
+
+
+class ScoringRun(StoredRun):
+    """From a checkpoint that has learned all of the experiment's tasks."""
+
+    trains_from_checkpoint = False
+
+    def heading(self) -> str:
+        return "No task is added: the checkpoint is only scored, and nothing is learned."
+
+    def tasks(self) -> list[int]:
+        return [self.plan.last]
+
+    def learn(self, crops: Crops, previous: Any) -> Checkpoint:
+        return replace(previous, facts={})

@@ -1,16 +1,19 @@
-"""Which methods and settings a command asks for, and whether they can go on from its checkpoint."""
+"""Which methods a command asks for, and whether they can go on from its checkpoint."""
 
 import math
 import re
 from argparse import Namespace
 from typing import Any, NamedTuple
 
-from cleo_seg import flags, methods
-from cleo_seg.data import Recipe
-from cleo_seg.errors import InputError
-from cleo_seg.reading.hierarchy import Entry
-from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg import methods
+from cleo_seg.data import Plan, Recipe
+from cleo_seg.errors import InputError, spelled
+from cleo_seg.reading import recipes
+from cleo_seg.runs.checkpoints import BRANCH, Checkpoint
+from cleo_seg.speed.machine import Machine
 
+PAPERS_BUILDS = (methods.Method.build, methods.RCIL.build)
+PAPERS_GROWS = (methods.Method.grow, methods.FineTuning.grow, methods.Baseline.grow, methods.RCIL.grow)
 TRAINING_ONLY = ("epochs", "batch_size", "lr", "seed")
 
 
@@ -38,6 +41,11 @@ class Variant(NamedTuple):
         """Whether it has a network of its own, and so its own task 0."""
         return type(self.method).build is not methods.Method.build
 
+    @property
+    def reshapes(self) -> bool:
+        """Whether its network may be one that only this method can put together again."""
+        return type(self.method).build not in PAPERS_BUILDS or type(self.method).grow not in PAPERS_GROWS
+
 
 def variant(name: str) -> Variant:
     base, *settings = name.replace(",", "@").split("@")
@@ -63,24 +71,12 @@ def option_value(key: str, text: str, default: Any) -> Any:
         if text.lower() not in ("true", "false", "1", "0"):
             raise InputError(f"the option {key} is {text!r}: give true or false")
         return text.lower() in ("true", "1")
-    number = flags.number(text)
+    number = recipes.number(text)
     if isinstance(default, str) or (default is None and math.isnan(number)):
         return text
     if not math.isfinite(number) or (key == "lr" and number < 0):
         raise InputError(f"the option {key} is {text!r}: give a number, such as {default or 0.003}")
     return int(number) if number.is_integer() else number
-
-
-def recipes(args: Namespace, entry: Entry, start: Checkpoint | None) -> list[Recipe]:
-    """One for each seed. Flags beat the hierarchy's recipe, which beats the checkpoint's; but its network is final."""
-    given = {key: value for key, value in vars(args).items() if key in Recipe._fields and value is not None}
-    seeds = [{"seed": seed} for seed in dict.fromkeys(given.pop("seed", []))] or [{}]
-    stored = start.recipe._asdict() if start else {}
-    kept = {key: stored[key] for key in ("backbone", "weights", "scale", "crop") if start}
-    for key in ("backbone", "weights"):
-        if start and given.get(key, stored[key]) != stored[key]:
-            raise InputError(f"{args.checkpoint} was made with {key} {stored[key]}: leave out --{key}")
-    return [flags.choose_recipe(stored, entry.get("recipe", {}), kept, given, seed) for seed in seeds]
 
 
 def default_method(start: Checkpoint | None, recipe: Recipe, built_in: bool) -> str:
@@ -92,10 +88,13 @@ def default_method(start: Checkpoint | None, recipe: Recipe, built_in: bool) -> 
     return next((name for name in known if not obstacle(variant(name), start, recipe)), "cleave")
 
 
-def variants(asked: list[str], start: Checkpoint | None, recipe: Recipe) -> tuple[list[Variant], list[str]]:
-    """The methods to run, and why others are left out: from a checkpoint, `all` means all that can go on from it."""
+def choose(
+    args: Namespace, plan: Plan, built_in: bool, start: Checkpoint | None, recipe: Recipe, machine: Machine
+) -> list[Variant]:
+    """The methods to run. From a checkpoint, `all` means all that can go on from it."""
+    asked = args.method or [default_method(start, recipe, built_in)]
     names = [each for name in asked for each in (methods.METHODS if name == "all" else [name])]
-    chosen, notes = [], []
+    chosen = []
     for each in map(variant, dict.fromkeys(names)):
         reason = obstacle(each, start, recipe) if start else None
         if reason is None:
@@ -103,10 +102,16 @@ def variants(asked: list[str], start: Checkpoint | None, recipe: Recipe) -> tupl
         elif each.name in asked:
             raise InputError(f"{each.name} cannot go on from this checkpoint: {reason}")
         else:
-            notes.append(f"{each.name} is left out: {reason}")
+            machine.say(f"{each.name} is left out: {reason}")
     if not chosen:
         raise InputError("no method can go on from this checkpoint with these flags")
-    return chosen, notes
+    if start and all(each.cleaves for each in chosen):
+        refuse_training_flags(args, start, "Cleave does not train. Leave it out, or add --method moon")
+    elif recipe.batch_size < 2 * machine.processes:
+        raise InputError(f"batch norm needs two images a process: set --batch-size to {2 * machine.processes} or more")
+    if plan.last == 0 and (tuned := [each.name for each in chosen if each.options]):
+        raise InputError(f"the options of {tuned[0]} have no effect: they are for later tasks, and there is none")
+    return chosen
 
 
 def obstacle(chosen: Variant, start: Checkpoint, recipe: Recipe) -> str | None:
@@ -118,7 +123,11 @@ def obstacle(chosen: Variant, start: Checkpoint, recipe: Recipe) -> str | None:
         return "its statistics hold for one scale. Leave out --crop" if rescaled else None
     if start.is_split:
         return "a loss cannot train a model that Cleave has split. Use --method cleave"
-    if isinstance(chosen.method, methods.RCIL) != start.has_branches:
+    builder = methods.METHODS.get(start.shaped_by[min(start.shaped_by)] or start.method.partition("@")[0])
+    if type(chosen.method).build not in PAPERS_BUILDS:
+        same = builder and type(builder).build is type(chosen.method).build
+        return None if same else f"it builds a network of its own. This one is {start.method}'s"
+    if isinstance(chosen.method, methods.RCIL) != (f"{BRANCH}.weight" in start.weights):
         return f"RCIL, and no other loss, needs a network with RCIL's branches. This one is {start.method}'s"
     return None
 
@@ -141,4 +150,4 @@ def refuse_training_flags(args: Namespace, start: Checkpoint, why: str) -> None:
     for key in TRAINING_ONLY:
         given, stored = getattr(args, key), getattr(start.recipe, key)
         if given not in (None, stored, [stored], list(stored) if key == "lr" else None):
-            raise InputError(f"{flags.spelled(key)} has no effect: {why}")
+            raise InputError(f"{spelled(key)} has no effect: {why}")

@@ -1,35 +1,60 @@
 """Large photos kept on disk at the scale that training needs, so that only the first epoch decodes them."""
 
 import io
+import math
 import os
 import shutil
 import time
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from cleo_seg import files
-from cleo_seg.data import Size
+from cleo_seg.data import Box, Crops, Images, Recipe, Size, network_size
+from cleo_seg.reading.folders import LOSSLESS
+from cleo_seg.reading.samples import Checked
 
 LARGE = 1_000_000  # pixels; a smaller photo is decoded about as fast as it would be fetched
 LIMIT = 16 * 2**30  # bytes in all. Each of 256 folders keeps to its share, so workers need no common count.
 RESERVE = 5 * 2**30  # bytes of the disk that are always left free
 STALE = 24 * 3600  # seconds without use after which a photo gives way to a new one
-Images = tuple[Image.Image, Image.Image]
 
 
-def reduced(key: str, size: Size, lossy: bool, decode: Callable[[], Images]) -> Images:
-    """The photo and its mask at `size`. Both always pass through their stored form, so a miss gives the same."""
+class CachedCrops(Crops):
+    def cut(self, sample: Any, box: Box, size: Size) -> Images:
+        def part(image: Image.Image, resample: Image.Resampling) -> Image.Image:
+            x, y = image.width / sample.size[0], image.height / sample.size[1]
+            scaled = (box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
+            return image.resize(size, resample, scaled)
+
+        photo, mask = reduced(sample, largest_zoom(sample.size, self.recipe))
+        return part(photo, Image.Resampling.BILINEAR), part(mask, Image.Resampling.NEAREST)
+
+
+def largest_zoom(size: Size, recipe: Recipe) -> float:
+    """Of any box that data.py's `resized_crop` or `window` draws."""
+    if recipe.scale == "fit":
+        return recipe.crop / min(math.sqrt(size[0] * size[1] * 0.5 * 3 / 4), *size)
+    return min(network_size(size, recipe)) / min(size) * 4 / 3
+
+
+def reduced(sample: Checked, detail: float) -> Images:
+    """A pair at `detail` times its size or more. A cached one is always unpacked, so a miss gives the same."""
+    lossy = sample.photo.suffix.lower() not in LOSSLESS
+    if sample.size[0] * sample.size[1] < LARGE or (lossy and detail > 0.75):
+        return sample.decode(detail)
+    width, height = (max(round(side * min(detail, 1)), 1) for side in sample.size)
+    size, key = (width, height), files.digest([sample.digests, sample.upright, sample.bits, width, height])
     path = files.cache_folder() / "photos" / key[:2] / key
     with suppress(OSError, ValueError):
         pair = unpack(path.read_bytes(), size, lossy)
         with suppress(OSError):
             os.utime(path)
         return pair
-    stored = pack(*decode(), size, lossy)
+    stored = pack(*sample.decode(detail), size, lossy)
     with suppress(OSError):  # a cache that cannot be written only costs time
         if make_room(path.parent, len(stored)):
             files.write(path, stored)

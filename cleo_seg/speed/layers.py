@@ -1,6 +1,7 @@
 """The network, rearranged to run faster. It computes the same; nothing here is method."""
 
 import copy
+from collections.abc import Callable
 from itertools import pairwise, product
 from typing import Any
 
@@ -8,44 +9,51 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
+from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.models.segmentation.deeplabv3 import ASPPPooling
 
 from cleo_seg.model import Branches, DeepLab
 
 
 def for_training(net: DeepLab) -> None:
     """Swap faster layers in. Weights and their names stay as they are."""
-    pool_channels_last(net)
-    for module in list(net.modules()):
-        for name, child in module.named_children():
-            if TapConv.suits(child):
-                setattr(module, name, TapConv(child))
+    swap(net, ASPPPooling, lambda pooling: ImagePooling(*pooling))
+    swap(net, nn.Conv2d, lambda conv: TapConv(conv) if TapConv.suits(conv) else conv)
 
 
 def frozen(net: DeepLab, device: torch.device, dtype: torch.dtype) -> DeepLab:
     """A copy for inference alone: folded, and with weights already in the `dtype` that autocast would give them."""
-    folded = fold(copy.deepcopy(net).eval()).requires_grad_(False).to(device, memory_format=torch.channels_last)
-    pool_channels_last(folded)
+    folded: Any = copy.deepcopy(net).eval()
+    swap(folded, Branches, Branches.mean)
+    fold_norms(folded)
+    swap(folded, ASPPPooling, lambda pooling: ImagePooling(*pooling))
+    folded.requires_grad_(False).to(device, memory_format=torch.channels_last)
     for part in (folded.stem, folded.stages, folded.head):
         part.to(dtype)
     return folded
 
 
-def fold(module: Any) -> Any:
-    """Fold branches and batch norms into plain convolutions, in place. `module` must be in eval mode."""
-    if isinstance(module, Branches):
-        return module.mean()
-    for name, child in list(module.named_children()):
-        setattr(module, name, fold(child))
-    for (name, conv), (norm_name, norm) in pairwise(list(module.named_children())):
-        if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-            setattr(module, name, fuse_conv_bn_eval(conv, norm))
-            setattr(module, norm_name, nn.Identity())
-    return module
+def is_plain(module: Any, kind: type) -> bool:
+    """A method's `build` may have brought in subclasses and hooks, which must stay as they are."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return type(module) is kind and not hooked
 
 
-def pool_channels_last(net: DeepLab) -> None:
-    branches = net.head[0].convs
-    branches[-1] = ImagePooling(*branches[-1])
+def swap(net: nn.Module, kind: type, replacement: Callable[[Any], nn.Module]) -> None:
+    for module in list(net.modules()):
+        for name, child in module.named_children():
+            if is_plain(child, kind):
+                setattr(module, name, replacement(child))
+
+
+def fold_norms(net: nn.Module) -> None:
+    """Fold batch norms into the convolutions before them, in the modules that run their layers in order."""
+    for module in list(net.modules()):
+        if isinstance(module, nn.Sequential | BasicBlock | Bottleneck):
+            for (name, conv), (norm_name, norm) in pairwise(list[Any](module._modules.items())):
+                if is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d) and norm.track_running_stats:
+                    setattr(module, name, fuse_conv_bn_eval(conv, norm))
+                    setattr(module, norm_name, nn.Identity())
 
 
 class ImagePooling(nn.Sequential):
@@ -62,10 +70,11 @@ class TapConv(nn.Module):
     """A convolution with stride 1 that keeps the size, whose gradient is faster in bfloat16 on a CPU."""
 
     @staticmethod
-    def suits(conv: nn.Module) -> bool:
-        if not isinstance(conv, nn.Conv2d) or conv.bias is not None or conv.stride != (1, 1):
-            return False
-        return conv.kernel_size[0] == 1 or conv.dilation[0] > 2
+    def suits(conv: nn.Conv2d) -> bool:
+        (side, _), (rate, _) = conv.kernel_size, conv.dilation
+        square = (conv.kernel_size, conv.dilation, conv.padding) == ((side,) * 2, (rate,) * 2, (side // 2 * rate,) * 2)
+        usual = conv.bias is None and (conv.stride, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
+        return square and usual and (side == 1 or (side == 3 and rate > 2))
 
     def __init__(self, conv: Any) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ from cleo_seg.strips import tile
 SIDE = {"cpu": 240, "cuda": 1024}  # tiles that fit the cache; few kernel launches
 
 
-def label(logits: Tensor, cuts: Sequence[Cut], margins: Sequence[Tensor], size: Sequence[int]) -> Tensor:
+def label(logits: Tensor, size: Sequence[int], cuts: Sequence[Cut] = (), margins: Sequence[Tensor] = ()) -> Tensor:
     """What `Cleave.forward` decides, as (H, W) uint8, from one photo's logits (K, h, w) and each cut's margins."""
     labels = torch.empty(tuple(size), dtype=torch.uint8, device=logits.device)
     side = SIDE[logits.device.type]

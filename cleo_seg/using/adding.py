@@ -10,12 +10,12 @@ import numpy as np
 from PIL import Image
 
 from cleo_seg import cleave, errors, files
-from cleo_seg.cleave_method import run as splitting
-from cleo_seg.data import BACKGROUND, VOID, Table, Value, Wholes
+from cleo_seg.cleave_method import lessons
+from cleo_seg.data import BACKGROUND, VOID, Table, Value, remainder
 from cleo_seg.errors import InputError, a_few, printable
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import classlists, dataset, folders, hierarchy, layouts
-from cleo_seg.reading.samples import Checked
+from cleo_seg.reading.samples import Checked, Scaled
 from cleo_seg.reading.scan import Scan
 from cleo_seg.reports import pictures
 from cleo_seg.runs import checkpoints
@@ -38,7 +38,7 @@ def add(args: Namespace, machine: Machine) -> None:
     check_output(args.out, picture, origin)
 
     segmenter = Segmenter(replace(start, bits=bits), machine)
-    model = splitting.surveyed(segmenter, start)
+    model = segmenter.model
     shown = choose_shown(segmenter, samples, table, unpainted)
     before = segmenter(shown)
     parents = (hierarchy.parse_name(args.parent, start.classes),) if args.parent else ()
@@ -46,7 +46,7 @@ def add(args: Namespace, machine: Machine) -> None:
         if unpainted:
             machine.say(f"Surveying {len(unpainted)} photos")
             model.keep_survey(survey_cells(segmenter, unpainted))
-        found = model.learn(name, splitting.painted_cells(segmenter, samples, table), parents)
+        found = model.learn(name, lessons.painted_cells(segmenter, samples, table), parents)
     except ValueError as error:
         advice = ["--photos FOLDER gives a survey"] if "survey" in str(error) else []
         raise InputError(str(error), *advice) from None
@@ -54,7 +54,11 @@ def add(args: Namespace, machine: Machine) -> None:
     if machine.rank == 0:
         seen = sorted({*start.seen, *dataset.fingerprints(samples)})
         grown = replace(
-            with_class(start, found), cleave={"memory": model.memory()}, bits=bits, seen=seen, origin=origin
+            with_class(start, found),
+            cleave={"memory": model.memory()},
+            bits=bits,
+            seen=seen,
+            origin={"checkpoint": origin},
         )
         grown.save(args.out)
         pictures.save(before_and_after(shown, before, segmenter(shown), found, model.classes), picture)
@@ -66,7 +70,7 @@ def check_output(out: Path, picture: Path, origin: str) -> None:
     """Only what this same command wrote before is replaced."""
     if out.is_dir() or out == picture:
         raise InputError(f"--out is the new checkpoint: give a file name such as {out.with_suffix('') / 'model.pt'}")
-    again = out.exists() and checkpoints.read(out).get("origin") == origin
+    again = out.exists() and origin in checkpoints.read(out).get("origin", {}).values()
     for path in (out, picture):
         if path.exists() and not again:
             raise InputError(f"{path} exists, and would be lost: choose another --out")
@@ -95,7 +99,7 @@ def read_painted(
         table = table_by_sight(scan.raw_values(), args.data)
     bits = bits or scan.bits()
     samples = scan.samples(table, bits)[0]
-    holding = sum(any(table[value] == 1 for value in sample.pixels) for sample in samples)
+    holding = sum(sample.shows(table) for sample in samples)
     if not holding and not found.problems:
         found.problems.append(f"no training mask in {args.data} shows {name!r}: paint it")
     for line in [f"{name!r} is painted on {holding} of {len(samples)} photos", *found.notes]:
@@ -156,14 +160,14 @@ def with_class(start: Checkpoint, found: cleave.Found) -> Checkpoint:
             if found.name in path:
                 paths[node] = [*above, *path[path.index(found.name) :]]
     if parent != BACKGROUND and start.plan.owned(start.plan.last)[parent] == [parent]:
-        paths[f"{parent} (other)"] = [*above, f"{parent} (other)"]
+        paths |= remainder(parent, paths)
     return replace(grown, tasks=[*start.tasks, [found.name]], paths=paths)
 
 
 def choose_shown(segmenter: Segmenter, samples: list[Checked], table: Table, unpainted: list[Path]) -> list[np.ndarray]:
     """Some photos with the class, then some others, at the network's scale."""
-    wholes = Wholes(samples, table, segmenter.recipe, "scaled")
-    holds = [any(table[value] == 1 for value in sample.pixels) for sample in samples]
+    wholes = Scaled(samples, table, segmenter.recipe)
+    holds = [sample.shows(table) for sample in samples]
     painted = [index for index in range(len(samples)) if holds[index]][:SHOWN]
     blank = [index for index in range(len(samples)) if not holds[index]][: 0 if unpainted else SHOWN]
     others = unpainted[len(unpainted) // (2 * SHOWN) :: max(len(unpainted) // SHOWN, 1)][:SHOWN]

@@ -16,7 +16,7 @@ from cleo_seg.predict import Segmenter
 from cleo_seg.speed.machine import Machine
 
 
-def export(args: Namespace) -> None:
+def export(args: Namespace, _: Machine) -> None:
     path, kind = args.export, args.export.suffix.lower()
     if kind not in (".onnx", ".pt2"):
         raise InputError(f"{path} must end in .onnx or .pt2")

@@ -14,7 +14,7 @@ from cleo_seg.runs import checkpoints
 from cleo_seg.speed.machine import Machine
 
 
-def write(args: Namespace, machine: Machine) -> None:
+def predict(args: Namespace, machine: Machine) -> None:
     """Photos that cannot be read are refused at the end, so that the others get their masks."""
     checkpoint, out = checkpoints.load(args.checkpoint), args.out
     plan = checkpoint.plan
