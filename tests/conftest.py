@@ -114,10 +114,10 @@ def blocks(values, seed, grid=(3, 4), side=16):
     return (COLOURS[mask] + draw.normal(0, 8, (*mask.shape, 3))).clip(0, 255).astype(np.uint8), mask
 
 
-def make_farm(root, entry=FARM, train=6, val=3, seed=0, relabel=None):
+def make_farm(root, entry=FARM, train=6, val=3, seed=0, relabel=None, side=16):
     for split, count in (("train", train), ("val", val)):
         for index in range(count):
-            photo, mask = blocks([0, 1, 2, 3, 5, 255] + [4] * (index % 2 == 0), [seed, index, len(split)])
+            photo, mask = blocks([0, 1, 2, 3, 5, 255] + [4] * (index % 2 == 0), [seed, index, len(split)], side=side)
             save(root / split / "images" / f"{index}.png", photo)
             save(root / split / "masks" / f"{index}.png", relabel(mask).astype(np.uint8) if relabel else mask)
     (root / "hierarchy.json").write_text(json.dumps(entry))

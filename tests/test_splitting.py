@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -18,7 +19,9 @@ from cleo_seg.speed.machine import Machine
 from conftest import FARM, blocks, make_farm, results, run, same, save, stored
 
 TREE = FARM["classes"] | {"vehicle": {"motor": {"car": 3, "bus": 4}, "bicycle": 5}}
-RECIPE = {"backbone": "resnet18", "weights": "none", "epochs": 30, "batch_size": 6, "crop": 48, "lr": [0.03, 0.03]}
+RECIPE = {"backbone": "resnet18", "weights": "none", "epochs": 40, "batch_size": 6, "crop": 80, "lr": [0.05, 0.05]}
+SIDE = 32  # of a block: two of the network's cells. At one, whether it learns the classes is up to rounding.
+wide_farm = partial(make_farm, side=SIDE)
 ONLY_BUSES = {"classes": {"animal": [], "vehicle": {"bus": 1, "rest": []}}, "unlabelled": [0], "ignore": [255]}
 
 
@@ -29,8 +32,8 @@ def entry_with(*later, **keys):
 class World:
     def __init__(self, root):
         self.root, self.count = root, itertools.count()
-        self.data = make_farm(root / "data", entry_with(), val=4)
-        assert run("--exp", "x", "--data", self.data, "--out", root).status == 0
+        self.data = wide_farm(root / "data", entry_with(), val=4)
+        assert run("--exp", "x", "--data", self.data, "--out", root, "--float32").status == 0
         self.start = root / "x/cleave/task0.pt"  # Cleave is the default on own data
         self.truth = np.stack([Image.open(self.data / f"val/masks/{index}.png") for index in range(4)])
         self.before = self.names(self.start)
@@ -89,7 +92,7 @@ def test_subtraction_gives_the_remainders_own_sums_whatever_the_precision(world)
 
 
 def test_nothing_stored_tells_unnamed_siblings_apart_and_no_cell_is_replayed(world, tmp_path):
-    swapped = make_farm(tmp_path / "data", relabel=lambda mask: mask ^ np.isin(mask, (4, 5)))
+    swapped = wide_farm(tmp_path / "data", relabel=lambda mask: mask ^ np.isin(mask, (4, 5)))
     start, entry = checkpoints.load(world.start), entry_with(["cow", "car"])
     start.cleave["memory"]["survey"]["x"].zero_()
     start.save(tmp_path / "blind.pt")
@@ -100,7 +103,7 @@ def test_nothing_stored_tells_unnamed_siblings_apart_and_no_cell_is_replayed(wor
 
 
 def test_the_same_photos_with_only_the_new_class_painted_are_subtracted(world, tmp_path):
-    painted = make_farm(tmp_path, relabel=lambda mask: mask == 4)
+    painted = wide_farm(tmp_path, relabel=lambda mask: mask == 4)
     ours, theirs = world.split(entry_with(["bus"], **ONLY_BUSES), painted), world.split(entry_with(["bus"]))
     assert same(sums_in(ours), sums_in(theirs))
 
@@ -116,7 +119,7 @@ def test_pixels_that_task_0_did_not_count_are_not_subtracted(world, tmp_path):
 
 def test_other_photos_leave_earlier_cuts_alone(world, tmp_path):
     earlier, entry = world.split(entry_with(["cow"])), entry_with(["cow"], ["motor"], ["car", "bus"])
-    grown = world.split(entry, make_farm(tmp_path, train=20, seed=5), earlier)
+    grown = world.split(entry, wide_farm(tmp_path, train=20, seed=5), earlier)
     assert sums_in(grown) is None
     merged = np.vectorize(hierarchy.parse("x", entry).class_of)(world.names(grown), 1)
     assert (
@@ -127,7 +130,7 @@ def test_other_photos_leave_earlier_cuts_alone(world, tmp_path):
 def buses(root, values=(0, 4), paint=1, first=0, count=3):
     """Photos in which every vehicle is a bus."""
     for index in range(first, first + count):
-        photo, mask = blocks(list(values), [7, index], (3, 3), 24)
+        photo, mask = blocks(list(values), [7, index], (3, 3), SIDE)
         save(root / f"images/{index}.png", photo)
         save(root / f"masks/{index}.png", ((mask == 4) * paint).astype(np.uint8))
     return root
@@ -163,7 +166,7 @@ def test_split_from_background_and_classes_with_few_or_no_pixels(world, tmp_path
         return mask
 
     entry = entry_with(["bird", "ghost"], classes=TREE | {"bird": 6, "ghost": 7})
-    path = world.split(entry, make_farm(tmp_path, relabel=speck))
+    path = world.split(entry, wide_farm(tmp_path, relabel=speck))
     (cut,) = stored(path)["cleave"]["memory"]["cuts"]
     assert sums_in(path)["totals"][3, 0] == 6 and cut["members"] == [0, 3] and cut["weight"].isfinite().all()
     names = world.names(path)
@@ -231,7 +234,7 @@ def test_segmenter_takes_arrays_and_lists_and_gives_probabilities(world, added):
     batch = np.stack([Image.open(path) for path in paths])
     assert np.array_equal(new(batch), new(paths)) and np.array_equal(new(batch[1]), new(str(paths[1])))
     assert (
-        new.label(torch.from_numpy(batch).to(new.machine.device), (48, 64)).cpu().numpy() == new(paths)
+        new.label(torch.from_numpy(batch).to(new.machine.device), (3 * SIDE, 4 * SIDE)).cpu().numpy() == new(paths)
     ).mean() > 0.99
     before, after = old.probabilities(batch[0]), new.probabilities(batch[0])
     np.testing.assert_allclose([after[0], after[1], after[2] + after[3]], before, atol=1e-5)
