@@ -1,12 +1,18 @@
-"""The tests that teach: each method's defining property, and one run through the command line."""
+"""The tests that teach: each method's defining property, and one run through the command line.
 
+They need only the files beside this one.
+"""
+
+import json
+
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
-from cleo_seg import cleo, data, methods, model
-from cleo_seg.cleave import Cleave
-
-from conftest import FARM, make_farm, results
+import cleo
+from cleave import Cleave
+from cleo import data, methods, model
 
 PARENT = torch.tensor([0, 1, 2, 2])  # background, animal, vehicle; then bus, which splits from vehicle
 
@@ -68,14 +74,19 @@ def test_cleave_splits_a_class_and_changes_nothing_else():
     assert torch.equal(cleave(photo[None]).argmax(1)[0], 2 - colours)
 
 
-def test_moon_forgets_less_than_fine_tuning_and_cleave_forgets_nothing(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    farm = make_farm(tmp_path / "data", FARM | {"experiments": {"farm": [["animal", "vehicle"], ["bus"]]}})
-    flags = "--exp farm --method finetune moon cleave --backbone resnet18 --weights none --epochs 12 --batch-size 6"
-    cleo.main([*flags.split(), "--crop", "48", "--lr", "0.03", "0.01", "--data", str(farm), "--out", str(tmp_path)])
+def test_one_of_the_papers_experiments_through_the_command_line(tmp_path, capsys):
+    mask = np.arange(21, dtype=np.uint8).repeat(2) * np.ones((32, 1), np.uint8)  # a stripe of each of VOC's classes
+    for folder in ("JPEGImages", "SegmentationClass", "ImageSets/Segmentation"):
+        (tmp_path / folder).mkdir(parents=True)
+    for split in ("train", "val"):
+        Image.fromarray(12 * mask).save(tmp_path / f"JPEGImages/{split}.jpg")
+        Image.fromarray(mask).save(tmp_path / f"SegmentationClass/{split}.png")
+        (tmp_path / f"ImageSets/Segmentation/{split}.txt").write_text(split)
 
-    def animal(method, task):  # which task 1 never labels
-        return results(tmp_path, method)["tasks"][task]["iou"]["animal"]
-
-    assert animal("finetune", 1) + 10 < animal("moon", 1)
-    assert animal("cleave", 1) == animal("cleave", 0)
+    flags = "--exp voc_15_5 --method moon --backbone resnet18 --weights none --epochs 1 --batch-size 2 --crop 32"
+    cleo.main([*flags.split(), "--score", "whole", "--data", str(tmp_path), "--out", str(tmp_path)])
+    results = json.loads((tmp_path / "voc_15_5/moon/results.json").read_text())
+    before, after = (task["pixels"] for task in results["tasks"])
+    assert before["background"] == 6 * 64 and after["background"] == after["sheep"] == 64  # five classes have left it
+    assert f"{results['all']:.2f} |" in capsys.readouterr().out
+    assert len(torch.load(tmp_path / "voc_15_5/moon/task1.pt")["network"]["classifier.bias"]) == 21

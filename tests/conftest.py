@@ -24,6 +24,12 @@ FARM = {
     "ignore": [255],
     "experiments": {"farm": [["background", "animal", "vehicle"], ["cow", "car"], ["bus"]]},
 }
+TWO_TASKS = FARM | {"experiments": {"farm": FARM["experiments"]["farm"][:2]}}
+LAYOUTS = {
+    "cityscapes": ("leftImg8bit/{0}/ulm/ulm_{1}_leftImg8bit.png", "gtFine/{0}/ulm/ulm_{1}_gtFine_labelIds.png"),
+    "voc": ("VOCdevkit/VOC2012/JPEGImages/{0}{1}.jpg", "VOCdevkit/VOC2012/SegmentationClass/{0}{1}.png"),
+    "mapillary": ("vistas/{0}/images/-{1}.jpg", "vistas/{0}/v2.0/labels/-{1}.png"),
+}
 COLOURS = np.random.default_rng(0).integers(0, 256, (256, 3), np.uint8)
 
 
@@ -122,6 +128,26 @@ def make_farm(root, entry=FARM, train=6, val=3, seed=0, relabel=None, side=16):
             save(root / split / "masks" / f"{index}.png", relabel(mask).astype(np.uint8) if relabel else mask)
     (root / "hierarchy.json").write_text(json.dumps(entry))
     return root
+
+
+def official_tree(root, dataset):
+    """A small dataset in its official layout. Returns the validation masks."""
+    values = {"cityscapes": range(34), "voc": [*range(21), 255], "mapillary": range(124)}[dataset]
+    for split in ("training", "validation") if dataset == "mapillary" else ("train", "val"):
+        pairs = [blocks(list(values), [index, len(split)], (10, 13), 4) for index in range(2)]
+        for index, pair in enumerate(pairs):
+            for pattern, image in zip(LAYOUTS[dataset], pair, strict=True):
+                save(root / pattern.format(split, index), image)
+        if dataset == "voc":
+            (lists := root / "VOCdevkit/VOC2012/ImageSets/Segmentation").mkdir(parents=True, exist_ok=True)
+            (lists / f"{split}.txt").write_text(f"{split}0\n{split}1\n")
+    save(root / "gtFine/val/ulm/ulm_0_gtFine_color.png", pairs[0][0])
+    return [mask for _, mask in pairs]
+
+
+@pytest.fixture
+def short(tmp_path):
+    return make_farm(tmp_path / "data", TWO_TASKS, train=4, val=2)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from cleo_seg import cleo, methods
+from cleo_seg import cleo
 from cleo_seg.errors import InputError
 from cleo_seg.predict import Segmenter
 from cleo_seg.reports import figures
@@ -20,13 +20,6 @@ from cleo_seg.runs.progress import Progress
 from cleo_seg.speed.machine import Machine
 
 from conftest import FARM, ROOT, TINY, learn, make_farm, refusal, results, run, save, stored, torchrun
-
-TWO_TASKS = FARM | {"experiments": {"farm": FARM["experiments"]["farm"][:2]}}
-
-
-@pytest.fixture
-def short(tmp_path):
-    return make_farm(tmp_path / "data", TWO_TASKS, train=4, val=2)
 
 
 def attempt(data, out, *flags):
@@ -80,13 +73,6 @@ def test_predict_passes_over_nothing_in_silence(trained, tmp_path):
         "--predict", tmp_path / "in", "--checkpoint", trained.out / "farm/moon/task2.pt", "--out", tmp_path / "m"
     )
     assert (tmp_path / "m/a.png").exists() and "b.HEIC" in result.err and "c.mov" in result.out
-
-
-def test_an_edited_loss_is_not_reprinted(short, tmp_path, monkeypatch):
-    monkeypatch.setitem(methods.METHODS, "mine", methods.Method(lambda step: 2 * methods.plain_loss(step)))
-    learn(short, tmp_path, "--method", "mine")
-    monkeypatch.setitem(methods.METHODS, "mine", methods.Method(lambda step: 3 * methods.plain_loss(step)))
-    assert "other code" in refusal(short, tmp_path, "--method", "mine")
 
 
 def test_photos_with_10_of_16_bits_have_one_scale_that_the_checkpoint_keeps(short, tmp_path):

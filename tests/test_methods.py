@@ -275,3 +275,23 @@ def test_labelling_in_tiles_equals_the_argmax_of_enlarged_scores(size):
     root = int(coarse[0, 0])
     labels = tiles.label(logits[0], size, [cleave.Cut(root, [root, 9], None, None)], scores[:, 1:] - scores[:, :1])
     assert torch.equal(labels.long(), coarse.masked_fill((coarse == root) & (fine == 1), 9))
+
+
+@pytest.mark.parametrize("mode", [nullcontext, InStrips])
+def test_swappable_functions_take_keywords(mode):
+    delta = torch.randn(2, 6, 5, 3)
+    with mode():
+        assert methods.window_distance(delta, size=4) == methods.window_distance(delta=delta, size=4)
+        assert methods.window_distance(delta, size=4) == methods.window_distance(delta, 4)
+
+
+def test_layers_that_a_method_has_added_compute_the_same_when_made_fast():
+    net, images = model.DeepLab("resnet18", 3).eval(), torch.randint(256, (1, 48, 48, 3))
+    hooked = torch.nn.Conv2d(256, 256, 1, bias=False)
+    hooked.register_forward_hook(lambda *values: values[2].tanh())
+    grouped = torch.nn.Conv2d(256, 256, 3, padding=3, dilation=3, groups=4, bias=False, padding_mode="replicate")
+    net.head.extend([grouped, hooked, torch.nn.BatchNorm2d(256, eps=1).eval()])
+    expected = net(images)[-1]
+    close(layers.frozen(net, torch.device("cpu"), torch.float32)(images)[-1], expected, 1e-5)
+    layers.for_training(net)
+    close(net.eval()(images)[-1], expected, 1e-5)

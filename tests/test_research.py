@@ -10,9 +10,7 @@ from torch import nn
 from cleo_seg import files, methods
 from cleo_seg.reports import report
 
-from conftest import FARM, ROOT, TINY, learn, learned, make_farm, results, run, same, stored, torchrun
-
-TWO_TASKS = FARM | {"experiments": {"farm": FARM["experiments"]["farm"][:2]}}
+from conftest import FARM, ROOT, TINY, TWO_TASKS, learn, learned, make_farm, results, run, same, stored, torchrun
 
 
 def rows(path):
@@ -103,3 +101,15 @@ def test_the_manuals_own_method_on_two_processes(trained, tmp_path):
     first, second = (stored(tmp_path / f"runs/farm/tempered@weight=3/task{t}.pt")["method_state"] for t in (1, 2))
     assert 0 != first["parameters"]["log_temperature"] != second["parameters"]["log_temperature"]
     assert len(second["buffers"]["class_weights"]) == 6
+
+
+def test_moon_forgets_less_than_fine_tuning_and_cleave_forgets_nothing(tmp_path):
+    farm = make_farm(tmp_path / "data", FARM | {"experiments": {"farm": [["animal", "vehicle"], ["bus"]]}})
+    recipe = "--epochs 12 --batch-size 6 --crop 48 --lr 0.03 0.01".split()
+    learn(farm, tmp_path, "--method", "finetune", "moon", "cleave", *recipe)
+
+    def animal(method, task):  # which task 1 never labels
+        return results(tmp_path, method)["tasks"][task]["iou"]["animal"]
+
+    assert animal("finetune", 1) + 10 < animal("moon", 1)
+    assert animal("cleave", 1) == animal("cleave", 0)

@@ -16,12 +16,14 @@ from cleo_seg import cleo, methods, predict
 
 from conftest import (
     FARM,
+    LAYOUTS,
     ROOT,
     TINY,
     blocks,
     learn,
     learned,
     make_farm,
+    official_tree,
     refusal,
     results,
     run,
@@ -34,26 +36,6 @@ from conftest import (
 
 NAMES = list(methods.METHODS)
 ENTRIES = json.loads((ROOT / "hierarchies.json").read_text())
-LAYOUTS = {
-    "cityscapes": ("leftImg8bit/{0}/ulm/ulm_{1}_leftImg8bit.png", "gtFine/{0}/ulm/ulm_{1}_gtFine_labelIds.png"),
-    "voc": ("VOCdevkit/VOC2012/JPEGImages/{0}{1}.jpg", "VOCdevkit/VOC2012/SegmentationClass/{0}{1}.png"),
-    "mapillary": ("vistas/{0}/images/-{1}.jpg", "vistas/{0}/v2.0/labels/-{1}.png"),
-}
-
-
-def official_tree(root, dataset):
-    """A small dataset in its official layout. Returns the validation masks."""
-    values = {"cityscapes": range(34), "voc": [*range(21), 255], "mapillary": range(124)}[dataset]
-    for split in ("training", "validation") if dataset == "mapillary" else ("train", "val"):
-        pairs = [blocks(list(values), [index, len(split)], (10, 13), 4) for index in range(2)]
-        for index, pair in enumerate(pairs):
-            for pattern, image in zip(LAYOUTS[dataset], pair, strict=True):
-                save(root / pattern.format(split, index), image)
-        if dataset == "voc":
-            (lists := root / "VOCdevkit/VOC2012/ImageSets/Segmentation").mkdir(parents=True, exist_ok=True)
-            (lists / f"{split}.txt").write_text(f"{split}0\n{split}1\n")
-    save(root / "gtFine/val/ulm/ulm_0_gtFine_color.png", pairs[0][0])
-    return [mask for _, mask in pairs]
 
 
 def true_pixels(tree, named, masks, owner="background"):
