@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -11,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+from cleo_seg import methods
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import hierarchy
 from cleo_seg.runs import checkpoints
@@ -20,7 +22,7 @@ from conftest import FARM, blocks, make_farm, results, run, same, save, stored
 
 TREE = FARM["classes"] | {"vehicle": {"motor": {"car": 3, "bus": 4}, "bicycle": 5}}
 RECIPE = {"backbone": "resnet18", "weights": "none", "epochs": 40, "batch_size": 6, "crop": 80, "lr": [0.05, 0.05]}
-SIDE = 32  # of a block: two of the network's cells. At one, whether it learns the classes is up to rounding.
+SIDE = 32  # of a block: two of the network's cells. At one, it cannot learn the classes.
 wide_farm = partial(make_farm, side=SIDE)
 ONLY_BUSES = {"classes": {"animal": [], "vehicle": {"bus": 1, "rest": []}}, "unlabelled": [0], "ignore": [255]}
 
@@ -29,11 +31,20 @@ def entry_with(*later, **keys):
     return FARM | {"classes": TREE, "recipe": RECIPE, "experiments": {"x": [["animal", "vehicle"], *later]}} | keys
 
 
+class HeadOnly(methods.Cleaving):
+    """Training the backbone amplifies rounding, so that each kind of CPU would test another network."""
+
+    def build(self, net):
+        net.stem.requires_grad_(False)
+        net.stages.requires_grad_(False)
+
+
 class World:
     def __init__(self, root):
         self.root, self.count = root, itertools.count()
         self.data = wide_farm(root / "data", entry_with(), val=4)
-        assert run("--exp", "x", "--data", self.data, "--out", root, "--float32").status == 0
+        with mock.patch.dict(methods.METHODS, cleave=HeadOnly()):
+            assert run("--exp", "x", "--data", self.data, "--out", root, "--float32", "--seed", 2).status == 0
         self.start = root / "x/cleave/task0.pt"  # Cleave is the default on own data
         self.truth = np.stack([Image.open(self.data / f"val/masks/{index}.png") for index in range(4)])
         self.before = self.names(self.start)
@@ -127,10 +138,10 @@ def test_other_photos_leave_earlier_cuts_alone(world, tmp_path):
     )
 
 
-def buses(root, values=(0, 4), paint=1, first=0, count=3):
+def buses(root, values=(0, 1, 4), paint=1, first=0, count=3):
     """Photos in which every vehicle is a bus."""
     for index in range(first, first + count):
-        photo, mask = blocks(list(values), [7, index], (3, 3), SIDE)
+        photo, mask = blocks(list(values), [7, index], side=SIDE)
         save(root / f"images/{index}.png", photo)
         save(root / f"masks/{index}.png", ((mask == 4) * paint).astype(np.uint8))
     return root
