@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-HAS_PACKAGE = __package__ == "cleo_seg" or Path(__file__).with_name("cleo_seg").is_dir()
+HAS_PACKAGE = __package__ == "cleo_seg" or Path(__file__).resolve().with_name("cleo_seg").is_dir()
 if TYPE_CHECKING or not HAS_PACKAGE:
     import data
     import methods

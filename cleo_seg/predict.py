@@ -15,8 +15,9 @@ from cleo_seg.model import DeepLab
 from cleo_seg.reading import images
 from cleo_seg.runs import checkpoints
 from cleo_seg.runs.checkpoints import Checkpoint
-from cleo_seg.speed import layers, tiles
+from cleo_seg.speed import layers
 from cleo_seg.speed.machine import Machine, cudnn_setting
+from cleo_seg.strips import label_in_tiles
 
 
 class Tapped(nn.Module):
@@ -74,10 +75,8 @@ class Segmenter:
     def label(self, batch: Tensor, size: Sequence[int]) -> Tensor:
         """Labels (B, *size) uint8 for photos (B, H, W, 3) uint8 at the network's scale."""
         logits, margins = self.model.coarse(batch.movedim(3, 1))
-        each = (
-            tiles.label(logits[i], size, self.model.cuts, [margin[i] for margin in margins]) for i in range(len(batch))
-        )
-        return torch.stack(list(each))
+        each = zip(logits, *margins, strict=True)
+        return torch.stack([label_in_tiles(own, size, self.model.cuts, its_margins) for own, *its_margins in each])
 
     def prepare(self, photo: Any) -> tuple[Tensor, tuple[int, int]]:
         """A photo as a batch (1, h, w, 3) at the network's scale, and its own height and width."""
@@ -95,7 +94,7 @@ def predictor(checkpoint: Checkpoint, machine: Machine) -> cleo.Predictor:
     if checkpoint.is_split:
         return Segmenter(checkpoint, machine).label
     net = machine.frozen(checkpoint.network())
-    return lambda image, size: tiles.label(net(image)[-1][0], size)[None]
+    return lambda image, size: label_in_tiles(net(image)[-1][0], size)[None]
 
 
 def is_several(photo: Any) -> bool:

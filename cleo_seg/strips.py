@@ -1,6 +1,9 @@
-"""The losses of methods.py a few rows at a time: full-size logits cost more time and memory than the network does."""
+"""Losses a few rows at a time, and labels a tile at a time. Full-size logits would cost more than the network does:
+22 megapixels have 11 GB of them at 124 classes.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -8,8 +11,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from cleo_seg import methods
+from cleo_seg.cleave import Cut
 
 BUDGET = {"cpu": 2**20}  # logits in a strip that fits the cache. Elsewhere 64 times as many, for few kernel launches.
+SIDE = {"cpu": 240, "cuda": 1024}  # of a tile, for the same reasons
 LARGE_MAP = 2**23  # entries
 
 
@@ -88,3 +93,27 @@ def tile(x: Tensor, size: Sequence[int], rows: slice, columns: slice) -> tuple[T
     source_rows, down = axis(x.shape[-2], size[0], rows)
     source_columns, across = axis(x.shape[-1], size[1], columns)
     return x[..., source_rows, source_columns].to(dtype).contiguous(), down, across.T
+
+
+def label_in_tiles(
+    logits: Tensor, size: Sequence[int], cuts: Sequence[Cut] = (), margins: Sequence[Tensor] = ()
+) -> Tensor:
+    """What `Cleave.forward` decides, as (H, W) uint8, from one photo's logits (K, h, w) and each cut's margins."""
+    labels = torch.empty(tuple(size), dtype=torch.uint8, device=logits.device)
+    side = SIDE[logits.device.type]
+    for top, left in product(range(0, size[0], side), range(0, size[1], side)):
+        where = slice(top, top + side), slice(left, left + side)
+        part, down, across = tile(logits, size, *where)
+        if part.is_cuda:  # asking what can be skipped would make the host wait
+            best, present = (down @ (part @ across)).argmax(0).byte(), set(range(256))
+        else:  # interpolation stays between its inputs, so a class whose best is below another's worst wins nowhere
+            rivals = (~(part.amax((1, 2)) < part.amin((1, 2)).max())).nonzero()[:, 0]
+            best = rivals.byte().take((down @ (part[rivals] @ across)).max(0).indices)
+            present = set(best.flatten().bincount().nonzero()[:, 0].tolist())
+        for cut, margin in zip(cuts, margins, strict=True):
+            if cut.root in present:
+                part, down, across = tile(margin, size, *where)
+                best = cut.apply(best, down @ (part @ across))
+                present.update(cut.members)
+        labels[where] = best
+    return labels

@@ -12,8 +12,8 @@ from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
 from cleo_seg import cleave, cleo, data, methods, model
 from cleo_seg.runs import checkpoints
-from cleo_seg.speed import layers, tiles
-from cleo_seg.strips import InStrips
+from cleo_seg.speed import layers
+from cleo_seg.strips import InStrips, label_in_tiles
 
 import plain
 from conftest import ROOT
@@ -273,7 +273,7 @@ def test_labelling_in_tiles_equals_the_argmax_of_enlarged_scores(size):
     scores = torch.randn(1, 2, 40, 60).double()
     coarse, fine = (F.interpolate(x, size, mode="bilinear")[0].argmax(0) for x in (logits, scores))
     root = int(coarse[0, 0])
-    labels = tiles.label(logits[0], size, [cleave.Cut(root, [root, 9], None, None)], scores[:, 1:] - scores[:, :1])
+    labels = label_in_tiles(logits[0], size, [cleave.Cut(root, [root, 9], None, None)], scores[:, 1:] - scores[:, :1])
     assert torch.equal(labels.long(), coarse.masked_fill((coarse == root) & (fine == 1), 9))
 
 

@@ -63,9 +63,7 @@ def survey(run: StoredRun, checkpoint: Checkpoint, samples: list[Checked]) -> Ch
         "dtype": str(machine.dtype),
         "lattice": torch.stack(machine.gathered(lattices)),
         "totals": machine.total(totals).cpu(),
-        "factor": subtraction.packed(
-            subtraction.covariance_factor(machine.total(moments).cpu(), machine.total(square).cpu())
-        ),
+        "factor": subtraction.covariance_factor(machine.total(moments).cpu(), machine.total(square).cpu()),
     }
     facts = checkpoint.facts | {"seconds": checkpoint.facts["seconds"] + time.perf_counter() - started}
     return replace(checkpoint, cleave={"memory": segmenter.model.memory(), "sums": statistics}, facts=facts)
@@ -89,7 +87,8 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
     for _, _, parts, labels in lessons.passes(segmenter, [samples[index] for index in chosen], table):
         subtraction.add_pixels(totals, parts, labels.masked_fill(labels < known, VOID).long())
         lattices.append(lattice(labels))
-    totals = subtraction.subtracted(statistics["totals"], machine.total(totals)[known:].cpu(), parent[known:])
+    children = machine.total(totals)[known:].cpu()
+    totals = torch.cat([statistics["totals"].index_add(0, parent[known:], children, alpha=-1), children])
     statistics = statistics | {"totals": totals}
 
     were_parents = bool((totals[:, 0] > -0.5).all())
@@ -104,9 +103,7 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
 
     names, model = plan.channels(task), segmenter.model
     root = torch.tensor([names.index(plan.class_of(name, 0)) for name in names])
-    model.settle(
-        names, subtraction.solve(totals, subtraction.unpacked(statistics["factor"], totals.shape[1] - 1), root), []
-    )
+    model.settle(names, subtraction.solve(totals, statistics["factor"], root), [])
     return {"memory": model.memory(), "sums": statistics}, len(chosen)
 
 

@@ -54,14 +54,14 @@ def add_draws(moments: Tensor, square: Tensor, parts: Sequence[Tensor], labels: 
 
 
 def covariance_factor(moments: Tensor, square: Tensor) -> Tensor:
-    """The Cholesky factor (D, D) of the pooled within-class covariance, with its ridge."""
+    """The `packed` Cholesky factor of the pooled within-class covariance, with its ridge."""
     counts, sums = moments[:, :1], moments[:, 1:]
     number = counts.sum().clamp(min=1)
     second = square.diagonal() / number
     variance = (second - (sums.sum(0) / number) ** 2).clamp(min=0)
     covariance = square.double().addmm_((sums / counts.clamp(min=1)).T, sums, alpha=-1).div_(number)
     covariance.diagonal().add_(RIDGE * variance + 1e-3 * second + 1e-9)  # the small terms outweigh rounding errors
-    return torch.linalg.cholesky(covariance).float()
+    return packed(torch.linalg.cholesky(covariance).float())
 
 
 def packed(factor: Tensor) -> Tensor:
@@ -69,17 +69,10 @@ def packed(factor: Tensor) -> Tensor:
     return factor[torch.ones_like(factor, dtype=torch.bool).tril()]
 
 
-def unpacked(triangle: Tensor, width: int) -> Tensor:
-    return torch.zeros(width, width).masked_scatter_(torch.ones(width, width, dtype=torch.bool).tril(), triangle)
-
-
-def subtracted(totals: Tensor, children: Tensor, parent: Tensor) -> Tensor:
-    """The totals (N, 1 + D) once `children` (n, 1 + D) have left their parents (n,)."""
-    return torch.cat([totals.index_add(0, parent, children, alpha=-1), children])
-
-
-def solve(totals: Tensor, factor: Tensor, root: Tensor) -> list[cleave.Cut]:
+def solve(totals: Tensor, triangle: Tensor, root: Tensor) -> list[cleave.Cut]:
     """A cut for each of task 0's classes that has been split since. root: (N,), task 0's class for each class."""
+    lower = torch.ones(2 * [totals.shape[1] - 1], dtype=torch.bool).tril()
+    factor = torch.zeros(lower.shape).masked_scatter_(lower, triangle)
     split = root[root != torch.arange(len(root))].unique()
     members = (torch.isin(root, split) & (totals[:, 0] > 0.5)).nonzero().flatten()
     families = torch.zeros_like(totals[: int(root.max()) + 1]).index_add(0, root, totals)

@@ -60,9 +60,6 @@ class Scan:
             with suppress(OSError):
                 files.write_json(memory, fresh, indent=None)
 
-    def every(self) -> list[tuple[Pair, Facts]]:
-        return [item for split in self.facts.values() for item in split]
-
     def bits(self) -> int | None:
         """How many bits the 16-bit training photos use, if there are any."""
         peaks = [facts.peak for _, facts in self.facts["train"] if facts.peak is not None]
@@ -70,12 +67,10 @@ class Scan:
 
     def raw_values(self) -> list[set[Value]]:
         """Each mask's values when no hierarchy says how to read them: numbers, unless there is a colour mask."""
-        every = [facts for _, facts in self.every()]
-        coloured = any(
-            each.mode == "RGB" and images.grey_of(rgb) is None for each in every for _, rgb, _ in each.census
-        )
-        table: Table = {"#000000": 0} if coloured else {0: 0}
-        return [set(self.values(pair, facts, table).values()) for pair, facts in self.every()]
+        every = [facts for split in self.facts.values() for _, facts in split]
+        colours = (rgb for facts in every if facts.mode == "RGB" for _, rgb, _ in facts.census)
+        table: Table = {"#000000": 0} if None in map(images.grey_of, colours) else {0: 0}
+        return [set(self.values(*item, table).values()) for split in self.facts.values() for item in split]
 
     def samples(self, table: Table, bits: int | None) -> tuple[list[Checked], list[Checked]]:
         """The samples for training and for validation, for masks with the values of `table`."""

@@ -1,17 +1,22 @@
 """From the results in a folder to report.md, scores.csv and miou.png. The tables themselves are cleo.py's."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cleo_seg import cleo, files, methods
+from cleo_seg import cleo, files, methods, predict
 from cleo_seg.cleo import Results, Table, mean
 from cleo_seg.data import Plan, Recipe
 from cleo_seg.errors import printable
 from cleo_seg.reading import recipes
+from cleo_seg.reading.samples import Checked, Scaled
 from cleo_seg.reports import figures, pictures
+from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.speed.machine import Machine
 
+MAX_PHOTOS = 100  # on which an old and a new model are compared
 Seeds = list[Results]  # one method's, for each seed
 
 
@@ -113,6 +118,20 @@ def plan_list(plan: Plan) -> str:
     tasks = [(f"task {task}", names) for task, names in enumerate(plan.tasks)]
     groups = [(group, [titles[name] for name in names]) for group, names in plan.groups().items()]
     return "\n".join(f"- {key}: {escape(', '.join(names)) or 'none'}" for key, names in tasks + groups)
+
+
+def changes(before: Checkpoint, after: Checkpoint, samples: list[Checked], machine: Machine) -> dict[str, Any]:
+    """For each old class, the pixels that the old model gave it, and the percentage that each other class has now."""
+    old, new = predict.predictor(before, machine), predict.predictor(after, machine)
+    some = samples[:: math.ceil(len(samples) / MAX_PHOTOS)]
+    photos = Scaled(some, {value: 0 for sample in some for value in sample.pixels}, after.recipe)
+    pairs = ((old(image, blank.shape[1:]), new(image, blank.shape[1:])) for image, blank in machine.load(photos))
+    counts, found = machine.total(cleo.confusion_matrix(pairs, machine.device)), {}
+    for name, row in zip(before.classes, counts.tolist(), strict=False):
+        went = sorted(zip(row, after.classes, strict=False), reverse=True)
+        shares = {other: 100 * count / sum(row) for count, other in went if count and other != name}
+        found[name] = {"pixels": sum(row), "to": shares}
+    return found
 
 
 def change_tables(results: dict[str, Seeds]) -> Iterator[Table]:

@@ -44,7 +44,7 @@ class Checkpoint:
 
     @property
     def classes(self) -> list[str]:
-        return [name for names in self.tasks for name in names]
+        return self.plan.channels(self.plan.last)
 
     @property
     def known(self) -> list[str]:
@@ -88,10 +88,10 @@ class Checkpoint:
         return self.probe is None or not (net.probe() - self.probe).abs().max() > 1e-3 * self.probe.abs().max()
 
     def save(self, path: Path) -> None:
-        content = {each.name: getattr(self, each.name) for each in fields(self)}
-        content["network"] = content.pop("weights")
-        content["settings"] = content.pop("recipe")._asdict()
-        files.save(path, content | {"classes": self.classes})
+        content = {key: value for key, value in vars(self).items() if key not in ("weights", "recipe")}
+        files.save(
+            path, content | {"network": self.weights, "settings": self.recipe._asdict(), "classes": self.classes}
+        )
 
 
 def read(path: Path) -> dict[str, Any]:

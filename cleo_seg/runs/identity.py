@@ -24,11 +24,16 @@ CODE = f"code in {__version__}, {sys.implementation.cache_tag}, torch {torch.__v
 FINGERPRINTS = {"hierarchy": "hierarchy", "training": "data for training", "checkpoint": "checkpoint", CODE: "code"}
 
 
-def require_same(place: Path, before: Identity, now: Identity) -> None:
-    """What only one of the two says, as a file of an earlier release may, counts as the same."""
+def differences(before: Identity, now: Identity) -> str:
+    """In words. What only one of the two says, as a file of an earlier release may, counts as the same."""
     changed = [key for key in now if key in before and before[key] != now[key]]
-    if named := ", ".join(FINGERPRINTS.get(key) or f"{key} ({before[key]}, now {now[key]})" for key in changed):
-        raise InputError(f"{place} holds a run with other {named}: choose another --out, or start it again with --redo")
+    return ", ".join(FINGERPRINTS.get(key) or f"{key} ({before[key]}, now {now[key]})" for key in changed)
+
+
+def require_same(place: Path, before: Identity, now: Identity) -> None:
+    if changed := differences(before, now):
+        advice = "choose another --out, or delete that run by naming its method and seed with --redo"
+        raise InputError(f"{place} holds a run with other {changed}: {advice}")
 
 
 def of_plan(plan: Plan) -> str:
@@ -80,9 +85,8 @@ def parts(thing: Any) -> Any:
         case FunctionType() if is_ours(thing.__globals__.get("__name__")):
             return thing.__code__, thing.__defaults__, thing.__kwdefaults__, reached_by(thing)
         case type() if is_ours(thing.__module__):
-            return thing.__bases__, {
-                key: each for key, each in vars(thing).items() if key[:2] != "__" or callable(each)
-            }
+            members = (item for item in vars(thing).items() if callable(item[1]) or not item[0].startswith("__"))
+            return thing.__bases__, dict(members)
         case nn.Module():  # its own tensors may have been drawn at random
             own = vars(thing) | thing._parameters | thing._buffers | {"_parameters": None, "_buffers": None}
             return type(thing), {key: each.shape if isinstance(each, Tensor) else each for key, each in own.items()}

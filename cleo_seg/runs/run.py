@@ -14,7 +14,7 @@ from cleo_seg.data import UNLABELLED, Crops
 from cleo_seg.methods import Method
 from cleo_seg.model import DeepLab
 from cleo_seg.reading import dataset
-from cleo_seg.reports import changes, figures
+from cleo_seg.reports import figures, report
 from cleo_seg.runs import checkpoints, identity
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.progress import LOG_HEADER, Progress, restore_state
@@ -81,10 +81,8 @@ class StoredRun(cleo.Run):
         if task > 0 or self.variant.is_joint:
             return self.folder / f"progress{task}.pt", self.origin(task)
         owner = f"shared-{self.variant.base}" if self.variant.builds else "shared"
-        return self.folder.with_name(f"{owner}.pt"), self.origin(0) | {
-            "method": owner,
-            identity.CODE: self.first_task_code,
-        }
+        origin = self.origin(0) | {"method": owner, identity.CODE: self.first_task_code}
+        return self.folder.with_name(f"{owner}.pt"), origin
 
     def checkpoint(self, task: int) -> Checkpoint | None:
         """The model after a task, unless it was deleted."""
@@ -167,7 +165,7 @@ class StoredRun(cleo.Run):
         if any(owned[name] and not scores["pixels"][name] for name in self.plan.channels(task - 1)):
             before = self.checkpoint(task - 1)
             if before and before.classes != self.latest.classes:
-                scores["changed"] = changes.between(before, self.latest, self.validation + self.training, self.machine)
+                scores["changed"] = report.changes(before, self.latest, self.validation + self.training, self.machine)
         if self.machine.rank == 0:
             (self.folder / "results.json").unlink(missing_ok=True)
             files.write_json(self.path(task).with_suffix(".json"), scores)
@@ -190,11 +188,9 @@ class StoredRun(cleo.Run):
         only_scored = isinstance(self, ScoringRun)
         if not (self.folder / "log.csv").exists() and not only_scored:
             files.write_csv(self.folder / "log.csv", [LOG_HEADER])
-        settings = (
-            {"backbone": self.recipe.backbone, "scale": self.recipe.scale} | self.settings | self.machine.describe()
-        )
-        more = {"options": self.variant.options, "only_scored": only_scored, "settings": settings}
-        files.write_json(self.folder / "results.json", self.results() | more)
+        settings = {"backbone": self.recipe.backbone, "scale": self.recipe.scale} | self.settings
+        more = {"settings": settings | self.machine.describe(), "options": self.variant.options}
+        files.write_json(self.folder / "results.json", self.results() | more | {"only_scored": only_scored})
         for leftover in self.folder.glob(".*.partial"):  # of a killed job
             leftover.unlink()
 

@@ -18,15 +18,18 @@ def claim(folder: Path, runs: list[StoredRun], redo: bool, checkpoint: Path | No
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".claim"):  # so that two jobs that start together take turns
         migration.upgrade_folder(folder, runs[0].data.as_given)
-        records = {
-            place: files.read_record(place / "run.json") for place in (*folder.glob("*/"), *folder.glob("seed*/*/"))
-        }
-        busy = {place: record for place, record in records.items() if cleo.work_in(place) or is_locked(place)}
+        places = [*folder.glob("*/"), *folder.glob("seed*/*/")]
+        records = {place: files.read_record(place / "run.json") for place in places}
+        busy = {place: records[place] for place in places if cleo.work_in(place) or is_locked(place)}
         begun = records if any(folder.glob("shared*.pt")) else busy  # a task 0 that is not over lies there alone
         seeds = {place.name: each.get("seed") for place, each in begun.items() if each and place.parent == folder}
         for run in runs:
             run.folder = home_of(run, folder, seeds, several=runs[0].recipe.seed != runs[-1].recipe.seed) / run.name
-        kept = {place: each for place, each in busy.items() if not (redo and any(place == run.folder for run in runs))}
+
+        redone = [run.folder for run in runs if redo]
+        if checkpoint and any(checkpoint.resolve() in cleo.work_in(place.resolve()) for place in redone):
+            raise InputError(f"--redo would delete {checkpoint}: choose another --out")
+        kept = {place: record for place, record in busy.items() if place not in redone}
         for run in runs:
             if "batch_size" in run.identity and (folder / ".out-of-memory").exists():
                 keep_batch_size(run, kept if redo else kept | {run.folder: records.get(run.folder, {})})
@@ -34,8 +37,6 @@ def claim(folder: Path, runs: list[StoredRun], redo: bool, checkpoint: Path | No
                 if not record:
                     raise InputError(f"{place} holds a run without its run.json: choose another --out, or --redo it")
                 identity.require_same(place, binding(run, place, record), run.identity)
-            if redo and checkpoint and checkpoint.resolve() in cleo.work_in(run.folder.resolve()):
-                raise InputError(f"--redo would delete {checkpoint}: choose another --out")
             lock(run.folder, locks)
         for run in runs:
             (start_again if redo else check_checkpoints)(run)
@@ -72,10 +73,9 @@ def check_checkpoints(run: StoredRun) -> None:
         path, mark = run.path(task), run.folder / f".refused{task}"
         if path.exists():
             try:
-                stored, origin = checkpoints.load(path), run.origin(task)
-                if (stored.method, stored.classes) != (run.name, run.plan.channels(task)) or any(
-                    stored.origin.get(key, value) != value for key, value in origin.items()
-                ):
+                stored = checkpoints.load(path)
+                fits = (stored.method, stored.classes) == (run.name, run.plan.channels(task))
+                if not fits or identity.differences(stored.origin, run.origin(task)):
                     raise InputError(f"{path} is from another task, method or run: put the right file back")
             except InputError as error:
                 mark.touch()
