@@ -1,5 +1,6 @@
 """Tiny datasets, and ways to run the command line on them."""
 
+import gc
 import io
 import json
 import socket
@@ -16,6 +17,8 @@ from PIL import Image
 
 from cleo_seg import cleo
 from cleo_seg.reading import layouts, scan
+
+gc.freeze()  # or each collection would go through all that torch has imported
 
 ROOT = Path(__file__).parents[1]
 TINY = "--backbone resnet18 --weights none --epochs 1 --batch-size 4 --crop 32 --device cpu".split()
