@@ -21,10 +21,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
-from urllib.error import URLError
 
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -88,7 +88,8 @@ def learn(run: "Run", crops: data.Crops, net: model.DeepLab | None) -> model.Dee
 def train(
     run: "Run", crops: data.Crops, net: model.DeepLab, teacher: Network | None, method: methods.Method, rate: float
 ) -> model.DeepLab:
-    recipe, machine, options = run.recipe, run.machine, run.options if method is run.method else {}
+    recipe, machine = run.recipe, run.machine
+    options = run.options if method is run.method else {}  # a first task is the same for all methods
     student, parent = machine.student(net), torch.tensor(run.plan.parents(crops.task)).to(machine.device)
     weights = [weight for weight in nn.ModuleList([net, method]).parameters() if weight.requires_grad]
     optimizer = torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=1e-4, nesterov=True, fused=True)
@@ -313,10 +314,8 @@ def tables(plan: data.Plan, results: dict[str, list[Results]], entry: dict[str, 
         yield class_table(plan, name, seeds, published.get(name, {}).get("iou"))
 
     tasks = [f"task {task}" for task in range(plan.last + 1)]
-    by_task, by_group = (
-        [["method", *tasks, "all", "all (paper)"]],
-        [["method", *plan.groups(), "all", "seconds to learn"]],
-    )
+    by_task = [["method", *tasks, "all", "all (paper)"]]
+    by_group = [["method", *plan.groups(), "all", "seconds to learn"]]
     for name, seeds in results.items():
         by_task.append([name, *across([*each["by_task"], each["all"], each["all_paper"]] for each in seeds)])
         seconds = cell(*(sum(scores["seconds"] for scores in each["tasks"]) for each in seeds))
@@ -427,6 +426,20 @@ def recipe_flags(args: argparse.Namespace) -> list[dict[str, Any]]:
     return [given | {"seed": seed} for seed in dict.fromkeys(args.seed or [])] or [given]
 
 
+def check_weights(recipe: data.Recipe) -> None:
+    """Fetch the backbone's, and try them, before anything is written."""
+    try:
+        if (weights := model.backbone_weights(recipe.backbone, recipe.weights)) is not None:
+            model.DeepLab(recipe.backbone, 1, weights)
+    except Exception as error:  # a download or a stranger's file can fail in any way
+        url = torchvision.models.get_model_weights(recipe.backbone)["IMAGENET1K_V1"].url
+        what = "the download" if recipe.weights == "imagenet" else recipe.weights
+        raise data.InputError(
+            f"{what} gives no state dict of {recipe.backbone} ({' '.join(str(error).split()):.80}): "
+            f"fetch {url} and pass --weights FILE, or start from scratch with --weights none"
+        ) from None
+
+
 def work_in(folder: Path, since: int = 0) -> list[Path]:
     """What a method's folder holds of the tasks from `since` on."""
     found = ((re.fullmatch(r"(?:task|progress)(\d+)\.(?:pt|json)", path.name), path) for path in folder.glob("*"))
@@ -482,6 +495,7 @@ def run_paper(args: argparse.Namespace) -> None:
     if recipe.epochs < 1 or recipe.batch_size < 2 or recipe.crop < 16 or min(recipe.lr) < 0:
         raise data.InputError("a recipe needs at least 1 epoch, a batch of 2, a crop of 16 and rates of 0")
     machine, splits = Machine(args.device, args.workers), read_splits(args.data, entry["layout"], plan)
+    check_weights(recipe)
     torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would be rounded to 10 bits
 
     folders = {name: (args.out or Path("runs")) / plan.name / name for name in args.method}
@@ -505,8 +519,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         run_paper(parse(argv))
     except (data.InputError, OSError, FloatingPointError) as error:
-        advice = ": pass the ImageNet weights as --weights FILE, or --weights none" * isinstance(error, URLError)
-        print(f"error: {error}{advice}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, FloatingPointError) else 2)
 
 

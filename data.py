@@ -81,7 +81,7 @@ def walk(tree: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[li
 def remainder(name: str, paths: dict[str, list[str]]) -> dict[str, list[str]]:
     """A new leaf with its path: what is left of a class that had no other leaf when a child was split from it."""
     leaf = f"{name} (other)"
-    return {leaf: [*paths[name], leaf]}
+    return {leaf: [*paths.get(name, []), leaf]}
 
 
 @dataclass(frozen=True)
@@ -202,12 +202,8 @@ class Plan:
 def cityscapes(root: Path, problems: list[str]) -> dict[str, Pairs]:
     advice = "unpack leftImg8bit_trainvaltest.zip and gtFine_trainvaltest.zip there"
     photos, masks = (locate(root, f"{part}/train", advice) / part for part in ("leftImg8bit", "gtFine"))
-    return {
-        split: pair_up(
-            images_in(photos / split, "_leftimg8bit"), images_in(masks / split, "_gtfine_labelids"), problems
-        )
-        for split in SPLITS
-    }
+    photo, mask = "_leftimg8bit", "_gtfine_labelids"
+    return {key: pair_up(images_in(photos / key, photo), images_in(masks / key, mask), problems) for key in SPLITS}
 
 
 def mapillary(root: Path, problems: list[str]) -> dict[str, Pairs]:

@@ -87,6 +87,7 @@ def test_the_other_datasets_and_the_published_figures(alone, tmp_path, dataset, 
         (["--seed", 0, 1], "needs the folder cleo_seg"),
         (["--predict", "photos"], "--predict is unknown, or needs the folder cleo_seg"),
         (["--batch-size", 1], "a batch of 2"),
+        (["--weights", "hierarchies.json"], "no state dict of resnet18"),
         (["--device", "tpu"], "--device"),
     ],
 )

@@ -152,3 +152,8 @@ def test_legends_draw_no_boxes():
         return bytes(pictures.font().getmask(pictures.drawable(text)))
 
     assert len({drawn(text) for text in ("é", "ü", "牛", "羊", "ख")}) == 5
+
+
+def test_a_background_that_is_not_in_the_tree_has_a_title():
+    plan = data.Plan.from_tree("x", {"road": 1, "bird": 2, "kite": 3}, [["road"], ["bird"]])
+    assert plan.titles()["background"] == "background (kite)"

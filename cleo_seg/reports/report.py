@@ -86,9 +86,8 @@ def settings_text(results: dict[str, Seeds], entry: dict[str, Any]) -> list[str]
     users: dict[str, list[str]] = {}
     remarks = []
     for name, seeds in results.items():
-        used = {
-            key: recipes.setting(key, value) for key, value in seeds[0]["settings"].items() if key in Recipe._fields
-        }
+        stored = seeds[0]["settings"]
+        used = {key: recipes.setting(key, stored[key]) for key in Recipe._fields if key in stored}
         if len(seeds) > 1:
             used["seed"] = " ".join(str(seed_of(result)) for result in seeds)
         listed = ", ".join(f"{key} {value}" for key, value in used.items())
@@ -120,7 +119,7 @@ def plan_list(plan: Plan) -> str:
     return "\n".join(f"- {key}: {escape(', '.join(names)) or 'none'}" for key, names in tasks + groups)
 
 
-def changes(before: Checkpoint, after: Checkpoint, samples: list[Checked], machine: Machine) -> dict[str, Any]:
+def compare(before: Checkpoint, after: Checkpoint, samples: list[Checked], machine: Machine) -> dict[str, Any]:
     """For each old class, the pixels that the old model gave it, and the percentage that each other class has now."""
     old, new = predict.predictor(before, machine), predict.predictor(after, machine)
     some = samples[:: math.ceil(len(samples) / MAX_PHOTOS)]

@@ -1,4 +1,4 @@
-"""What is stored: checkpoints that work on their own, and a backbone's weights. docs/reference.md lists the keys."""
+"""What is stored: checkpoints that work on their own. docs/reference.md lists the keys."""
 
 import copy
 from collections.abc import Mapping
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torchvision
 from torch import Tensor
 
 from cleo_seg import files, methods, model
@@ -88,10 +87,9 @@ class Checkpoint:
         return self.probe is None or not (net.probe() - self.probe).abs().max() > 1e-3 * self.probe.abs().max()
 
     def save(self, path: Path) -> None:
-        content = {key: value for key, value in vars(self).items() if key not in ("weights", "recipe")}
-        files.save(
-            path, content | {"network": self.weights, "settings": self.recipe._asdict(), "classes": self.classes}
-        )
+        content = vars(self) | {"classes": self.classes}
+        content["network"], content["settings"] = content.pop("weights"), content.pop("recipe")._asdict()
+        files.save(path, content)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -108,20 +106,3 @@ def load(path: Path) -> Checkpoint:
         return of(read(path))
     except (KeyError, TypeError):
         raise InputError(f"{path} is not a finished task's checkpoint: give a METHOD/taskN.pt of a run") from None
-
-
-def check_backbone_weights(recipe: Recipe) -> None:
-    """Fetch them, or try them, before anything is written."""
-    try:
-        weights = model.backbone_weights(recipe.backbone, recipe.weights)
-        if recipe.weights not in ("imagenet", "none"):
-            model.DeepLab(recipe.backbone, 1, weights)
-    except (OSError, AttributeError, *files.DAMAGE) as error:
-        if recipe.weights != "imagenet":
-            advice = "check --weights and --backbone"
-            raise InputError(f"{recipe.weights} is no state dict of {recipe.backbone}: {advice}") from None
-        url = torchvision.models.get_model_weights(recipe.backbone)["IMAGENET1K_V1"].url
-        raise InputError(
-            f"cannot download or read the ImageNet weights ({error!s:.100}): "
-            f"fetch {url} and pass --weights FILE, or start from scratch with --weights none"
-        ) from None

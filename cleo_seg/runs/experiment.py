@@ -57,7 +57,7 @@ def settle(folder: Path, runs: list[StoredRun], args: Namespace, locks: ExitStac
     machine = runs[0].machine
     if machine.rank == 0:
         if not args.checkpoint and (args.redo or not all(any(folder.glob(f"**/{run.name}/task*.pt")) for run in runs)):
-            checkpoints.check_backbone_weights(runs[0].recipe)
+            cleo.check_weights(runs[0].recipe)
         sharing.claim(folder, runs, args.redo, args.checkpoint, locks)
     for run in runs:
         run.folder, run.identity = machine.gathered([(run.folder, run.identity)])[0]

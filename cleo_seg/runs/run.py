@@ -165,7 +165,7 @@ class StoredRun(cleo.Run):
         if any(owned[name] and not scores["pixels"][name] for name in self.plan.channels(task - 1)):
             before = self.checkpoint(task - 1)
             if before and before.classes != self.latest.classes:
-                scores["changed"] = report.changes(before, self.latest, self.validation + self.training, self.machine)
+                scores["changed"] = report.compare(before, self.latest, self.validation + self.training, self.machine)
         if self.machine.rank == 0:
             (self.folder / "results.json").unlink(missing_ok=True)
             files.write_json(self.path(task).with_suffix(".json"), scores)
