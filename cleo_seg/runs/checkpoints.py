@@ -87,7 +87,7 @@ class Checkpoint:
         return self.probe is None or not (net.probe() - self.probe).abs().max() > 1e-3 * self.probe.abs().max()
 
     def save(self, path: Path) -> None:
-        content = vars(self) | {"classes": self.classes}
+        content: dict[str, Any] = vars(self) | {"classes": self.classes}
         content["network"], content["settings"] = content.pop("weights"), content.pop("recipe")._asdict()
         files.save(path, content)
 
