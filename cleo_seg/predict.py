@@ -27,7 +27,7 @@ class Tapped(nn.Module):
 
     def __init__(self, net: DeepLab, machine: Machine) -> None:
         super().__init__()
-        self.net, self.machine = layers.frozen(net, machine.device, machine.dtype), machine
+        self.net, self.machine = layers.freeze(net, machine.device, machine.dtype), machine
         self.taps = nn.ModuleList(nn.Identity() for _ in self.LAYERS)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ def predictor(checkpoint: Checkpoint, machine: Machine) -> cleo.Predictor:
     """For the protocol, one photo at a time. A model that Cleave has not split is its network and no more."""
     if checkpoint.is_split:
         return Segmenter(checkpoint, machine).label
-    net = machine.frozen(checkpoint.network())
+    net = machine.autocast()(layers.freeze(checkpoint.network(), machine.device, machine.dtype))
     return lambda image, size: label_in_tiles(net(image)[-1][0], size)[None]
 
 

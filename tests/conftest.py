@@ -3,6 +3,7 @@
 import gc
 import io
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from PIL import Image
 
 from cleo_seg import cleo
@@ -160,7 +162,10 @@ def farm(tmp_path):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """All methods on the farm, in full precision. Tests must leave it as it is."""
-    root = tmp_path_factory.mktemp("trained")
-    data = make_farm(root / "data")
-    return SimpleNamespace(data=data, out=root, printed=learn(data, root, "--method", "all", "--float32"))
+    """All methods on the farm, in full precision, once for all workers. Tests must leave it as it is."""
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "trained"
+    with FileLock(root.with_suffix(".lock")):
+        if not (log := root / "printed.txt").exists():
+            log.write_text(learn(make_farm(root / "data"), root, "--method", "all", "--float32"))
+    return SimpleNamespace(data=root / "data", out=root, printed=log.read_text())

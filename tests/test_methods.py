@@ -220,7 +220,7 @@ def test_branches_merge_fold_and_restore_on_every_backbone(backbone):
     plan = data.Plan("", [["background", *"abcd"], list("efg")], {name: [name] for name in "abcdefg"})
     about = cleo.Run("rcil", methods.RCIL(), plan, data.Recipe(backbone), [], [], None).about(1)
     stored = checkpoints.of(about | {"network": net.state_dict(), "shaped_by": {0: "", 1: ""}})
-    folded = layers.frozen(stored.network(), torch.device("cpu"), torch.float32)
+    folded = layers.freeze(stored.network(), torch.device("cpu"), torch.float32)
     assert not any(isinstance(module, torch.nn.BatchNorm2d | model.Branches) for module in folded.modules())
     close(folded(images)[-1] / expected.abs().max(), expected / expected.abs().max(), 1e-4)
 
@@ -292,6 +292,6 @@ def test_layers_that_a_method_has_added_compute_the_same_when_made_fast():
     grouped = torch.nn.Conv2d(256, 256, 3, padding=3, dilation=3, groups=4, bias=False, padding_mode="replicate")
     net.head.extend([grouped, hooked, torch.nn.BatchNorm2d(256, eps=1).eval()])
     expected = net(images)[-1]
-    close(layers.frozen(net, torch.device("cpu"), torch.float32)(images)[-1], expected, 1e-5)
+    close(layers.freeze(copy.deepcopy(net), torch.device("cpu"), torch.float32)(images)[-1], expected, 1e-5)
     layers.for_training(net)
     close(net.eval()(images)[-1], expected, 1e-5)

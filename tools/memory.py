@@ -35,7 +35,7 @@ def step(name: str, dtype: torch.dtype) -> float:
     method, net = copy.deepcopy(methods.METHODS[name]), model.DeepLab("resnet101", KNOWN)
     parent = methods.from_background(KNOWN, TOTAL)
     method.build(net)
-    teacher = layers.frozen(net, torch.device("cpu"), dtype)
+    teacher = layers.freeze(copy.deepcopy(net), torch.device("cpu"), dtype)
     method.grow(net, parent)
     method.thresholds = torch.zeros(KNOWN)
     with FakeTensorMode(allow_non_fake_inputs=True), Peak() as peak:

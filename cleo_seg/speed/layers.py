@@ -1,6 +1,5 @@
 """The network, rearranged to run faster. It computes the same; nothing here is method."""
 
-import copy
 from collections.abc import Callable
 from itertools import pairwise, product
 from typing import Any
@@ -21,16 +20,15 @@ def for_training(net: DeepLab) -> None:
     swap(net, nn.Conv2d, lambda conv: TapConv(conv) if TapConv.suits(conv) else conv)
 
 
-def frozen(net: DeepLab, device: torch.device, dtype: torch.dtype) -> DeepLab:
-    """A copy for inference alone: folded, and with weights already in the `dtype` that autocast would give them."""
-    folded: Any = copy.deepcopy(net).eval()
-    swap(folded, Branches, Branches.mean)
-    fold_norms(folded)
-    swap(folded, ASPPPooling, lambda pooling: ImagePooling(*pooling))
-    folded.requires_grad_(False).to(device, memory_format=torch.channels_last)
-    for part in (folded.stem, folded.stages, folded.head):
+def freeze(net: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """In place, for inference alone: folded, and with weights in the `dtype` that autocast would give them."""
+    swap(net.eval(), Branches, Branches.mean)
+    fold_norms(net)
+    swap(net, ASPPPooling, lambda pooling: ImagePooling(*pooling))
+    net.requires_grad_(False).to(device, memory_format=torch.channels_last)
+    for part in (net.stem, net.stages, net.head):
         part.to(dtype)
-    return folded
+    return net
 
 
 def is_plain(module: Any, kind: type) -> bool:

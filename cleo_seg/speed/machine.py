@@ -1,5 +1,6 @@
 """cleo.py's `Machine`, made fast: bfloat16, faster layers and losses, cached photos, and the processes of torchrun."""
 
+import copy
 import ctypes
 import math
 import os
@@ -86,7 +87,7 @@ class Machine(cleo.Machine):
             yield [tensor.to(self.device, non_blocking=True) for tensor in tensors]
 
     def frozen(self, net: DeepLab) -> cleo.Network:
-        return self.autocast()(layers.frozen(net, self.device, self.dtype))
+        return self.autocast()(layers.freeze(copy.deepcopy(net), self.device, self.dtype))
 
     def student(self, net: Any) -> cleo.Network:
         layers.for_training(net)
