@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cleo_seg import cleo, data, files
+from cleo_seg import data, files
 from cleo_seg.data import BACKGROUND, Plan, Recipe, Value
 from cleo_seg.errors import InputError
 from cleo_seg.reading import recipes
@@ -105,7 +105,7 @@ def parse(name: str, entry: Entry, known: Collection[str] = ()) -> Plan:
         own_data=entry.get("layout", "own") == "own",
     )
     check_tasks(plan)
-    check_published(entry, plan)
+    check_published(entry.get("published", {}), plan)
     return plan
 
 
@@ -153,18 +153,28 @@ def check_tasks(plan: Plan) -> None:
                 raise InputError(f"{above!r} is named after its descendant {name!r}: move it to task {task} or earlier")
 
 
-def check_published(entry: Entry, plan: Plan) -> None:
-    """The report reads these only when training is over, so it is tried on made-up scores before."""
-    scores = [{"task": task, "iou": dict.fromkeys(plan.channels(task), 0)} for task in range(plan.last + 1)]
-    seeds = [{"tasks": scores} | cleo.means(dict.fromkeys(plan.task_of, 0), plan)]
+def check_published(published: Any, plan: Plan) -> None:
+    """The report reads these only when training is over, so their shape is checked before."""
+
+    def numbers(values: Any) -> bool:
+        return all(isinstance(value, int | float) for value in values)
+
+    def fits(figures: dict[str, Any]) -> bool:
+        rows = figures.get("iou", [{}] * len(plan.tasks))
+        if len(rows) != len(plan.tasks) or not all(numbers(row.values()) for row in rows):
+            return False
+        if "all_paper" not in figures:
+            return "iou" in figures
+        means = figures["by_task_paper"]
+        return len(means) == len(plan.tasks) and numbers([*means, figures["all_paper"]])
+
     try:
-        published = entry.get("published", {}).get(plan.name, {})
-        for name, figures in published.items():
-            cleo.class_table(plan, name, seeds, figures.get("iou"))
-            str(cleo.published_table(plan, {name: seeds}, published))
-    except (AttributeError, LookupError, TypeError, ValueError):
+        valid = all(map(fits, published.get(plan.name, {}).values()))
+    except (AttributeError, KeyError, TypeError):
+        valid = False
+    if not valid:
         example = '{"EXPERIMENT": {"METHOD": {"by_task_paper": [a number for each task], "all_paper": 39.3}}}'
-        raise InputError(f'"published" must look like {example}') from None
+        raise InputError(f'"published" must look like {example}')
 
 
 def parse_name(raw: Any, known: Collection[str] = ()) -> str:
