@@ -427,9 +427,10 @@ def recipe_flags(args: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def check_weights(recipe: data.Recipe) -> None:
-    """Fetch the backbone's, and try them, before anything is written."""
+    """Fetch the backbone's, or try a file of them, before anything is written."""
     try:
-        if (weights := model.backbone_weights(recipe.backbone, recipe.weights)) is not None:
+        weights = model.backbone_weights(recipe.backbone, recipe.weights)
+        if recipe.weights not in ("imagenet", "none"):
             model.DeepLab(recipe.backbone, 1, weights)
     except Exception as error:  # a download or a stranger's file can fail in any way
         url = torchvision.models.get_model_weights(recipe.backbone)["IMAGENET1K_V1"].url
@@ -447,8 +448,8 @@ def work_in(folder: Path, since: int = 0) -> list[Path]:
 
 
 def forget(folder: Path, since: int = 0) -> None:
-    """Delete that, with what describes it. Files that others have put there stay."""
-    for path in [folder / "results.json", folder / "evolution.png", folder / "run.json", *work_in(folder, since)]:
+    """Delete that, with the results. Files that others have put there stay."""
+    for path in [folder / "results.json", folder / "evolution.png", *work_in(folder, since)]:
         path.unlink(missing_ok=True)
 
 
@@ -505,6 +506,7 @@ def run_paper(args: argparse.Namespace) -> None:
     for name, folder in folders.items():
         folder.mkdir(parents=True, exist_ok=True)
         forget(folder)
+        (folder / "run.json").unlink(missing_ok=True)  # or cleo_seg would take this run for one of its own
         run = Run(name, copy.deepcopy(methods.METHODS[name]), plan, recipe, *splits, machine, folder)
         follow_protocol(run)
         results[name] = [run.results()]

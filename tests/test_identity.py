@@ -156,3 +156,15 @@ def test_deleting_a_refused_checkpoint_redoes_its_task_and_deleting_another_only
     assert same(before, [stored(folder / f"task{task}.pt")["network"] for task in (1, 2)])
     (folder / "task1.pt").unlink()
     assert "nothing ran" in learn(data, tmp_path, "--method", "finetune")
+
+
+def test_a_refusal_of_one_method_leaves_anothers_redo_able_to_go_on(short, tmp_path):
+    flags = ["--method", "finetune", "mib"]
+    learn(short, tmp_path, *flags)
+    damaged = [tmp_path / "farm" / name / "task1.pt" for name in flags[1:]]
+    for path in damaged:
+        path.write_text("damaged")
+    for path in damaged:
+        assert f"{path} is damaged" in refusal(short, tmp_path, *flags)
+        path.unlink()
+    assert learn(short, tmp_path, *flags).count("images/s") == 2
