@@ -8,13 +8,12 @@ This file needs only numpy and Pillow. Its datasets fit torch's DataLoader:
     loader = DataLoader(crops, batch_sampler=crops.batches(range(30)))
 """
 
-import glob
 import json
 import math
 import os
 import random
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +28,14 @@ UNLABELLED = 254  # in scoring: a pixel that is only known to be none of the pai
 MEAN_COLOUR = (124, 116, 104)  # ImageNet's: padding that the network sees as zeros
 MAX_SIDE = 20_000
 SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation")}  # the names that each goes by
+LOSSLESS = (".png", ".tif", ".tiff", ".bmp")
+# Those that cannot be read count too: they are refused by name, and not passed over.
+PHOTO_TYPES = (
+    *LOSSLESS,
+    *(".jpg", ".jpeg", ".jfif", ".jpe", ".mpo", ".webp", ".gif", ".avif", ".jp2", ".ppm", ".pgm"),
+    *(".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".exr", ".dcm"),
+)
+LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 
 Value = int | str  # what a mask holds: a number or "#rrggbb"
 Table = dict[Value, int]  # mask value -> label
@@ -201,22 +208,24 @@ class Plan:
 
 def cityscapes(root: Path, problems: list[str]) -> dict[str, Pairs]:
     advice = "unpack leftImg8bit_trainvaltest.zip and gtFine_trainvaltest.zip there"
-    photos, masks = (locate(root, f"{part}/train", advice) / part for part in ("leftImg8bit", "gtFine"))
-    photo, mask = "_leftimg8bit", "_gtfine_labelids"
-    return {key: pair_up(images_in(photos / key, photo), images_in(masks / key, mask), problems) for key in SPLITS}
+    left, fine = (locate(root, f"{part}/train", advice) / part for part in ("leftImg8bit", "gtFine"))
+    photos = {split: named(files_in(left / split), ("_leftimg8bit.png",), problems) for split in SPLITS}
+    masks = {split: named(files_in(fine / split), ("_gtfine_labelids.png",), problems) for split in SPLITS}
+    return {split: pair_up(photos[split], masks[split], problems) for split in SPLITS}
 
 
 def mapillary(root: Path, problems: list[str]) -> dict[str, Pairs]:
     root = locate(root, "training/v2.0/labels", "unpack Mapillary Vistas v2.0 there; the labels of v1.2 will not do")
-    return {
-        split: pair_up(images_in(folder / "images"), images_in(folder / "v2.0/labels"), problems)
-        for split, folder in (("train", root / "training"), ("val", root / "validation"))
-    }
+    folders = {"train": root / "training", "val": root / "validation"}
+    photos = {split: named(files_in(folders[split] / "images"), PHOTO_TYPES, problems) for split in SPLITS}
+    masks = {split: named(files_in(folders[split] / "v2.0/labels"), (".png",), problems) for split in SPLITS}
+    return {split: pair_up(photos[split], masks[split], problems) for split in SPLITS}
 
 
 def voc(root: Path, problems: list[str]) -> dict[str, Pairs]:
     root = locate(root, "JPEGImages", "unpack VOCtrainval_11-May-2012.tar there")
-    return by_lists(root, images_in(root / "JPEGImages"), images_in(root / "SegmentationClass"), problems)
+    photos = named(files_in(root / "JPEGImages"), PHOTO_TYPES, problems)
+    return by_lists(root, photos, named(files_in(root / "SegmentationClass"), (".png",), problems), problems)
 
 
 READERS = {"cityscapes": cityscapes, "voc": voc, "mapillary": mapillary}
@@ -242,21 +251,30 @@ def locate(root: Path, part: str, advice: str) -> Path:
     raise InputError(f"{root} has no folder {part}: {advice}")
 
 
-def images_in(folder: Path, suffix: str = "") -> Files:
-    """The images in and below a folder whose names end in the lower-case `suffix`, by their names without it."""
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """What a folder holds, less what operating systems leave lying around."""
+    found = sorted(os.scandir(folder), key=lambda entry: entry.name) if folder.is_dir() else []
+    return [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in LITTER]
+
+
+def files_in(folder: Path, deep: bool = True, prefix: str = "") -> Iterator[tuple[str, Path]]:
+    """Every file in a folder and, if `deep`, below it, with its relative name."""
+    for entry in entries(folder):
+        if not entry.is_dir():
+            yield unicodedata.normalize("NFC", prefix + entry.name), folder / entry.name
+        elif deep and not (entry.is_symlink() and folder.resolve().is_relative_to(Path(entry).resolve())):
+            yield from files_in(folder / entry.name, deep, f"{prefix}{entry.name}/")
+
+
+def named(listing: Iterable[tuple[str, Path]], endings: tuple[str, ...], problems: list[str]) -> Files:
+    """The files of a listing that have one of the lower-case `endings`, by their names without it."""
     found: Files = {}
-    for path in glob.glob("**/*", root_dir=folder, recursive=True):  # which passes over hidden files
-        name = unicodedata.normalize("NFC", image_name(path))
-        if name and name.lower().endswith(suffix) and "@eaDir" not in name:  # a network drive's thumbnails
-            if (first := found.setdefault(name[: len(name) - len(suffix)], folder / path)) != folder / path:
-                raise InputError(f"{first} and {folder / path} have the same name: rename or remove one")
+    for name, path in listing:
+        if name.lower().endswith(endings):
+            stem = name[: -len(next(filter(name.lower().endswith, endings)))]
+            if found.setdefault(stem, path) != path:
+                problems.append(f"{found[stem]} and {path} have the same name: rename or remove one")
     return found
-
-
-def image_name(path: str) -> str:
-    """An image's path without its ending. Empty for any other file."""
-    name, ending = os.path.splitext(path)
-    return name if ending.lower() in Image.registered_extensions() else ""
 
 
 def pair_up(photos: Files, masks: Files, problems: list[str]) -> Pairs:
@@ -277,7 +295,7 @@ def by_lists(root: Path, photos: Files, masks: Files, problems: list[str]) -> di
         if path.stem.lower() in spellings
     }
     val = lists.get("val", set())
-    extra = augmented_masks(root)  # their list is in no official archive
+    extra = augmented_masks(root, problems)  # their list is in no official archive
     train = (lists.get("train", photos.keys() | masks.keys()) | extra.keys()) - val
     splits = {}
     for split, names, source in (("train", train, masks | extra), ("val", val, masks)):
@@ -288,12 +306,12 @@ def by_lists(root: Path, photos: Files, masks: Files, problems: list[str]) -> di
     return splits
 
 
-def augmented_masks(root: Path) -> Files:
+def augmented_masks(root: Path, problems: list[str]) -> Files:
     """SegmentationClassAug: in VOC2012, or unzipped beside it or beside VOCdevkit, perhaps twice nested."""
     above = root.absolute().parents[:2] if root.absolute().parent.name == "VOCdevkit" else []
     for folder in (inner for place in (root, *above) for inner in place.iterdir()):
         if folder.name.lower() == "segmentationclassaug":
-            return images_in(folder / "SegmentationClassAug") or images_in(folder)
+            return named([*files_in(folder / "SegmentationClassAug")] or files_in(folder), (".png",), problems)
     return {}
 
 
@@ -302,7 +320,8 @@ def read_list(path: Path) -> set[str]:
     names = set()
     for line in filter(None, read_lines(path)):
         name = line.split()[0].partition("JPEGImages/")[2] if "JPEGImages/" in line else line
-        names.add(unicodedata.normalize("NFC", image_name(name) or name))
+        name = name.rpartition(".")[0] if name.lower().endswith(PHOTO_TYPES) else name
+        names.add(unicodedata.normalize("NFC", name))
     if not names:
         raise InputError(f"{path} is empty: list the split's photos in it, one name a line")
     return names

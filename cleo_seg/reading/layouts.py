@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cleo_seg import data, files
-from cleo_seg.data import SPLITS, Files
+from cleo_seg.data import LOSSLESS, PHOTO_TYPES, SPLITS, Files, entries, files_in, named
 from cleo_seg.errors import InputError, a_few
 from cleo_seg.reading import classlists, images, shapes
-from cleo_seg.reading.folders import LOSSLESS, PHOTO_TYPES, entries, named, subfolders, walk
 
 # What tools call each kind of folder, in any letter case
 PHOTOS = ("images", "image", "imgs", "img", "img_dir", "photos", "jpegimages")
@@ -71,22 +70,25 @@ def own(root: Path, found: Found) -> None:
     if not any(found.splits.values()):
         holds = a_few((entry.name for entry in entries(root)), 8) or "nothing"
         raise InputError(f"{root} holds no photos with labels, only {holds}: {ADVICE}", *found.problems[:1])
-    if "val" in splits and not found.splits["val"] and any(walk(splits["val"])):
+    if "val" in splits and not found.splits["val"] and any(files_in(splits["val"])):
         found.problems.append(f"{splits['val']} gives no photo with labels: lay it out like the training split")
     found.notes += unread_images(root, found)
 
 
+def subfolders(folder: Path, names: Collection[str] | None = None) -> list[Path]:
+    """The folders in a folder, or those with one of the lower-case `names`."""
+    return [Path(entry) for entry in entries(folder) if entry.is_dir() and (not names or entry.name.lower() in names)]
+
+
+def has_images(folder: Path, deep: bool = True) -> bool:
+    return any(name.lower().endswith(PHOTO_TYPES) for name, _ in files_in(folder, deep))
+
+
 def unwrapped(root: Path) -> Path:
     """`root`, or the one folder up to two levels below it that an archive has unpacked into."""
-
-    def holds_data(folder: Path) -> bool:
-        if subfolders(folder, (*SPLITS["train"], *SPLITS["val"], *PHOTOS, *MASKS)):
-            return True
-        return any(name.lower().endswith(PHOTO_TYPES) for name, _ in walk(folder, deep=False))
-
-    level = [root]
+    level, known = [root], (*SPLITS["train"], *SPLITS["val"], *PHOTOS, *MASKS)
     for _ in range(3):
-        places = list(filter(holds_data, level))
+        places = [place for place in level if subfolders(place, known) or has_images(place, deep=False)]
         places = [place for place in places if place.name.lower() != "segmentationclassaug"]
         if len(places) > 1:
             raise InputError(f"{root} holds {a_few(places)}, and no folder of a known name: {ADVICE}")
@@ -118,8 +120,7 @@ def folders_for(root: Path, kind: Collection[str]) -> dict[str, Path]:
     """Each split's folder of photos or of masks: SPLIT/KIND, or KIND/SPLIT, or KIND for training alone."""
 
     def of_kind(parent: Path) -> Path | None:
-        folders = subfolders(parent, kind)
-        return one_of([each for each in folders if any(name.lower().endswith(PHOTO_TYPES) for name, _ in walk(each))])
+        return one_of([folder for folder in subfolders(parent, kind) if has_images(folder)])
 
     inside = {split: folder for split, parent in split_folders(root).items() if (folder := of_kind(parent))}
     if inside or not (top := of_kind(root)):
@@ -128,15 +129,15 @@ def folders_for(root: Path, kind: Collection[str]) -> dict[str, Path]:
 
 
 def add_masks(root: Path, photo_folders: dict[str, Path], mask_folders: dict[str, Path], found: Found) -> None:
-    if mask_folders and photo_folders == {"train": root} and not named(walk(root, deep=False), PHOTO_TYPES, []):
+    if mask_folders and photo_folders == {"train": root} and not has_images(root, deep=False):
         raise InputError(f"{root} holds masks, but no folder such as images or JPEGImages: add its photos")
     for split in SPLITS:
         beside = photo_folders.get(split)
         apart = mask_folders.get(split)
-        listing = list(walk(beside, deep=beside != root)) if beside else []
+        listing = list(files_in(beside, deep=beside != root)) if beside else []
         if apart:
             photos = named([file for file in listing if apart not in file[1].parents], PHOTO_TYPES, found.problems)
-            masks = masks_for(photos, list(walk(apart)), found.problems)
+            masks = masks_for(photos, list(files_in(apart)), found.problems)
         else:
             photos, masks = photos_beside_masks(listing, found.problems)
         if (root / "ImageSets/Segmentation").is_dir() and photo_folders.keys() == {"train"}:
@@ -152,10 +153,6 @@ def shared_suffix(mask_names: Collection[str], photo_names: Collection[str]) -> 
     return max(votes, key=votes.__getitem__, default="")
 
 
-def without(suffix: str, masks: Files) -> Files:
-    return {name[: len(name) - len(suffix)]: path for name, path in masks.items()}
-
-
 def masks_for(photos: Files, listing: list[tuple[str, Path]], problems: list[str]) -> Files:
     """The masks in a folder of their own, by their photos' names."""
     lossless = named(listing, LOSSLESS[1:], []) | named(listing, LOSSLESS[:1], problems)
@@ -165,7 +162,7 @@ def masks_for(photos: Files, listing: list[tuple[str, Path]], problems: list[str
     if not masks.keys() <= photos.keys():
         suffix = shared_suffix(masks, photos)
         if all(name.endswith(suffix) for name in masks):
-            return without(suffix, masks)
+            return {name.removesuffix(suffix): path for name, path in masks.items()}
     return masks
 
 
@@ -183,7 +180,9 @@ def photos_beside_masks(listing: list[tuple[str, Path]], problems: list[str]) ->
 
 
 def read_class_list(folders: list[Path], found: Found) -> None:
-    paths = [path for folder in folders for name, path in walk(folder, False) if name.lower() in classlists.FILE_NAMES]
+    paths = [
+        path for folder in folders for name, path in files_in(folder, False) if name.lower() in classlists.FILE_NAMES
+    ]
     pairs = found.splits["train"] + found.splits["val"]
     if paths and pairs:
         with images.opened(pairs[0].mask) as mask:
@@ -198,8 +197,8 @@ def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found) -> boo
     """NAME.json beside each photo, or in a folder where its mask would be. Returns whether there is any."""
     names, lines, before = set[str](), 0, len(found.problems)
     for split, folder in photo_folders.items():
-        listing = list(walk(folder, deep=folder != root))
-        apart = [file for each in subfolders(folder.parent, MASKS) for file in walk(each)] if folder != root else []
+        listing = list(files_in(folder, deep=folder != root))
+        apart = [file for each in subfolders(folder.parent, MASKS) for file in files_in(each)] if folder != root else []
         photos, texts = named(listing, PHOTO_TYPES, []), named(listing + apart, (".json",), [])
         if photos.keys().isdisjoint(texts):
             continue
@@ -231,7 +230,7 @@ def add_coco(root: Path, found: Found) -> bool:
     ids: dict[str, int] = {}
     sources: dict[str, Path] = {}
     for folder in (root, *split_folders(root).values(), *subfolders(root, ["annotations"])):
-        for name, path in named(walk(folder, deep=False), (".json",), found.problems).items():
+        for name, path in named(files_in(folder, deep=False), (".json",), found.problems).items():
             if name == "hierarchy" or name.startswith(("captions_", "person_keypoints_")):
                 continue
             if "test" in re.findall("[a-z]+", name.lower()):
@@ -269,6 +268,6 @@ def add_drawings(root: Path, path: Path, split: str, drawings: dict[str, shapes.
 def unread_images(root: Path, found: Found) -> list[str]:
     """A line on the images that are not used, such as those in test, by folder."""
     used = {path for pairs in found.splits.values() for pair in pairs for path in pair[:2]}
-    unread = (name for name, path in walk(root) if name.lower().endswith(PHOTO_TYPES) and path not in used)
+    unread = (name for name, path in files_in(root) if name.lower().endswith(PHOTO_TYPES) and path not in used)
     folders = Counter(name.rpartition("/")[0] or "the top folder" for name in unread)
     return [f"Not read: {a_few(f'{count} images in {name}' for name, count in folders.items())}"] if folders else []

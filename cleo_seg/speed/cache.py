@@ -13,8 +13,7 @@ from typing import Any
 from PIL import Image
 
 from cleo_seg import files
-from cleo_seg.data import Box, Crops, Images, Recipe, Size, network_size
-from cleo_seg.reading.folders import LOSSLESS
+from cleo_seg.data import LOSSLESS, Box, Crops, Images, Recipe, Size, network_size
 from cleo_seg.reading.samples import Checked
 
 LARGE = 1_000_000  # pixels; a smaller photo is decoded about as fast as it would be fetched

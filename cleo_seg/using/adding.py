@@ -11,10 +11,10 @@ from PIL import Image
 
 from cleo_seg import cleave, errors, files
 from cleo_seg.cleave_method import lessons
-from cleo_seg.data import BACKGROUND, VOID, Table, Value, remainder
+from cleo_seg.data import BACKGROUND, PHOTO_TYPES, VOID, Table, Value, files_in, remainder
 from cleo_seg.errors import InputError, a_few, printable
 from cleo_seg.predict import Segmenter
-from cleo_seg.reading import classlists, dataset, folders, hierarchy, layouts
+from cleo_seg.reading import classlists, dataset, hierarchy, layouts
 from cleo_seg.reading.samples import Checked, Scaled
 from cleo_seg.reading.scan import Scan
 from cleo_seg.reports import pictures
@@ -132,8 +132,8 @@ def find_unpainted(folder: Path) -> list[Path]:
     """The photos in a folder, less the masks should it be a dataset."""
     photos = [
         path
-        for name, path in folders.walk(folder)
-        if name.lower().endswith(folders.PHOTO_TYPES)
+        for name, path in files_in(folder)
+        if name.lower().endswith(PHOTO_TYPES)
         and not any(part in layouts.MASKS or part.startswith("segmentation") for part in name.lower().split("/")[:-1])
         and not path.stem.lower().endswith("_mask")
     ]

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from cleo_seg import files
-from cleo_seg.data import Plan
+from cleo_seg.data import PHOTO_TYPES, Files, Plan, files_in, named
 from cleo_seg.errors import InputError, a_few, printable
 from cleo_seg.predict import Segmenter
-from cleo_seg.reading import folders, hierarchy, images
+from cleo_seg.reading import hierarchy, images
 from cleo_seg.reports import pictures
 from cleo_seg.runs import checkpoints
 from cleo_seg.speed.machine import Machine
@@ -19,8 +19,8 @@ def predict(args: Namespace, machine: Machine) -> None:
     checkpoint, out = checkpoints.load(args.checkpoint), args.out
     plan = checkpoint.plan
     if args.hierarchy:
-        named = hierarchy.find(None, args.hierarchy, None, checkpoint.classes)[0]
-        plan = replace(plan, paths=plan.paths | named.paths, values=named.values)
+        own = hierarchy.find(None, args.hierarchy, None, checkpoint.classes)[0]
+        plan = replace(plan, paths=plan.paths | own.paths, values=own.values)
     segmenter, colours = Segmenter(checkpoint, machine), pictures.palette(plan)
     with machine.first_process_first():
         photos = find_photos(args.predict, out, machine)
@@ -52,24 +52,24 @@ def legend(plan: Plan) -> list[dict[str, object]]:
     ]
 
 
-def find_photos(source: Path, out: Path, machine: Machine) -> folders.Files:
+def find_photos(source: Path, out: Path, machine: Machine) -> Files:
     if source.is_file():
         return {source.stem: source}
     if out.resolve() == source.resolve():
         raise InputError(f"{out} holds the photos: choose another --out for the masks")
-    listing = list(folders.walk(source))
+    listing = list(files_in(source))
     if out.resolve().is_relative_to(source.resolve()) and (out / "classes.json").exists():
         listing = [(name, path) for name, path in listing if not path.resolve().is_relative_to(out.resolve())]
     problems: list[str] = []
-    photos = folders.named(listing, folders.PHOTO_TYPES, problems)
+    photos = named(listing, PHOTO_TYPES, problems)
     if problems or not photos:
         raise InputError(problems[0] if problems else f"no photos at {source}: give --predict a photo or a folder")
-    if others := [name for name, _ in listing if not name.lower().endswith(folders.PHOTO_TYPES)]:
+    if others := [name for name, _ in listing if not name.lower().endswith(PHOTO_TYPES)]:
         machine.say(printable(f"Not read, as they are no photos by their names: {a_few(others)}"))
     return photos
 
 
-def check_output(photos: folders.Files, out: Path, classes: list[str]) -> None:
+def check_output(photos: Files, out: Path, classes: list[str]) -> None:
     inputs = {path.resolve() for path in photos.values()}
     ours = (out / "classes.json").exists()
     for name in photos:
@@ -82,7 +82,7 @@ def check_output(photos: folders.Files, out: Path, classes: list[str]) -> None:
     if not ours and (out / "values.json").exists():
         raise InputError(f"{out / 'values.json'} exists and is no earlier prediction's: choose another --out")
     if ours and (before := files.read_json(out / "classes.json")) != classes:
-        earlier = folders.named(folders.walk(out / "overlays"), (".jpg",), [])
+        earlier = named(files_in(out / "overlays"), (".jpg",), [])
         staying = earlier.keys() - photos.keys()  # their numbers must keep their meaning
         if not earlier or (staying and before != classes[: len(before)]):
             raise InputError(f"{out / 'classes.json'} lists other classes: choose another --out")
