@@ -9,6 +9,7 @@ beside it, `main` hands over to that package, which overrides hooks to add speed
 import argparse
 import copy
 import json
+import math
 import os
 import random
 import re
@@ -16,7 +17,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -161,11 +162,9 @@ class Machine:
         if workers is not None and not 0 <= workers <= 256:
             raise data.InputError(f"--workers is {workers}: give a number from 0 to 256")
         self.device, self.cuda = torch.device(name), name != "cpu"
-        spare = self.cores() if self.cuda else self.cores() // 4  # on a CPU, workers take cores from the network
+        share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        spare = share if self.cuda else share // 4  # on a CPU, workers take cores from the network
         self.workers = min(spare, 16) if workers is None else workers
-
-    def cores(self) -> int:
-        return os.cpu_count() or 1
 
     def load(self, dataset: Any, batches: Iterable[list[Any]] | None = None) -> Iterator[list[Tensor]]:
         """Batches on the device, or else one item at a time. A generator of its own keeps it from training's draws."""
@@ -193,6 +192,15 @@ class Machine:
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Give all processes the first one's values."""
+
+
+def cores() -> int:
+    """Those that this process may use, within a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no container, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(count, math.ceil(quota / period))
+    return count
 
 
 @dataclass

@@ -26,7 +26,7 @@ from cleo_seg import cleave, cleo, data, methods
 from cleo_seg.model import MEAN, STD
 from cleo_seg.predict import Segmenter, predictor
 from cleo_seg.reading import hierarchy, layouts, recipes, scan
-from cleo_seg.reading.samples import Scaled
+from cleo_seg.reading.scan import Scaled
 from cleo_seg.runs import checkpoints
 from cleo_seg.speed.machine import Machine
 

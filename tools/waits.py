@@ -19,7 +19,7 @@ from PIL import Image
 from cleo_seg import cleo, data, model
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import hierarchy, layouts, recipes, scan
-from cleo_seg.reading.samples import Checked
+from cleo_seg.reading.scan import Checked
 from cleo_seg.runs import checkpoints
 from cleo_seg.speed.cache import CachedCrops
 from cleo_seg.speed.machine import Machine

@@ -10,7 +10,7 @@ from cleo_seg import cleave
 from cleo_seg.data import BACKGROUND, VOID, Plan, Table
 from cleo_seg.errors import InputError, printable
 from cleo_seg.predict import Segmenter
-from cleo_seg.reading.samples import Checked, Scaled
+from cleo_seg.reading.scan import Checked, Scaled
 
 
 def passes(

@@ -12,7 +12,7 @@ from cleo_seg import cleave, files
 from cleo_seg.cleave_method import lessons, subtraction
 from cleo_seg.data import VOID, Crops
 from cleo_seg.predict import Segmenter
-from cleo_seg.reading.samples import Checked
+from cleo_seg.reading.scan import Checked
 from cleo_seg.runs import checkpoints, migration
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.run import StoredRun

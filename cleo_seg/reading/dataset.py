@@ -13,8 +13,7 @@ from cleo_seg.data import BACKGROUND, VOID, Plan, built_in
 from cleo_seg.errors import InputError, a_few, printable
 from cleo_seg.reading import demo, hierarchy, layouts
 from cleo_seg.reading.hierarchy import Entry
-from cleo_seg.reading.samples import Checked
-from cleo_seg.reading.scan import Scan
+from cleo_seg.reading.scan import Checked, Scan
 from cleo_seg.runs.checkpoints import Checkpoint
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from cleo_seg import files
 from cleo_seg.data import MAX_SIDE
@@ -16,15 +16,6 @@ from cleo_seg.errors import InputError
 MAX_PIXELS = 89_000_000
 FORMATS = ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF"]
 DAMAGE = (OSError, SyntaxError, ValueError, IndexError, KeyError, TypeError, EOFError, struct.error)
-TURNS = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @contextmanager
@@ -45,19 +36,19 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def orientation(image: Image.Image) -> int:
-    """Pillow's own `exif_transpose` rewrites all tags, and fails on the mistyped ones that cameras write."""
     with suppress(*DAMAGE):
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     return 1
 
 
 def turn_upright(image: Image.Image) -> Image.Image:
-    turn = TURNS.get(orientation(image))
-    if turn is None:
-        return image
-    turned = image.transpose(turn)
-    turned.info = {}  # without the tag, or the next reader would turn it again
-    return turned
+    """`exif_transpose` rewrites all tags, and fails on the mistyped ones that cameras write. So it gets only one."""
+    if (turn := orientation(image)) != 1:
+        image = image.copy()
+        image.info = {}
+        image.getexif()[ExifTags.Base.Orientation] = turn
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 # Photos

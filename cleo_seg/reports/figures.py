@@ -11,7 +11,7 @@ from PIL import Image, ImageColor, ImageDraw
 
 from cleo_seg import predict
 from cleo_seg.data import UNLABELLED, VOID, Plan
-from cleo_seg.reading.samples import Checked, Scaled
+from cleo_seg.reading.scan import Checked, Scaled
 from cleo_seg.reports import pictures
 from cleo_seg.runs import checkpoints
 from cleo_seg.speed.machine import Machine

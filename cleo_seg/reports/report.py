@@ -11,7 +11,7 @@ from cleo_seg.cleo import Results, Table, mean
 from cleo_seg.data import Plan, Recipe
 from cleo_seg.errors import printable
 from cleo_seg.reading import recipes
-from cleo_seg.reading.samples import Checked, Scaled
+from cleo_seg.reading.scan import Checked, Scaled
 from cleo_seg.reports import figures, pictures
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine

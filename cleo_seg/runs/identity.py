@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from cleo_seg import __version__, files
 from cleo_seg.data import Plan
 from cleo_seg.errors import InputError
-from cleo_seg.reading.samples import Checked
+from cleo_seg.reading.scan import Checked
 
 Identity = dict[str, Any]
 CODE = f"code in {__version__}, {sys.implementation.cache_tag}, torch {torch.__version__}"  # comparable only within

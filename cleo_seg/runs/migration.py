@@ -11,7 +11,7 @@ from cleo_seg.cleave_method import subtraction
 from cleo_seg.cleo import FORMAT
 from cleo_seg.data import Plan
 from cleo_seg.errors import InputError
-from cleo_seg.reading.samples import Checked
+from cleo_seg.reading.scan import Checked
 from cleo_seg.runs import identity
 
 CELLS_PER_CLASS = 400

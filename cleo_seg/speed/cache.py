@@ -14,7 +14,7 @@ from PIL import Image
 
 from cleo_seg import files
 from cleo_seg.data import LOSSLESS, Box, Crops, Images, Recipe, Size, network_size
-from cleo_seg.reading.samples import Checked
+from cleo_seg.reading.scan import Checked
 
 LARGE = 1_000_000  # pixels; a smaller photo is decoded about as fast as it would be fetched
 LIMIT = 16 * 2**30  # bytes in all. Each of 256 folders keeps to its share, so workers need no common count.

@@ -2,15 +2,13 @@
 
 import copy
 import ctypes
-import math
 import os
 import platform
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,9 +45,6 @@ class Machine(cleo.Machine):
             features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
             native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
         self.float32, self.dtype = float32, torch.bfloat16 if native and not float32 else torch.float32
-
-    def cores(self) -> int:
-        return cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -155,15 +150,6 @@ def check_cards(device: str | None) -> None:
         raise InputError(f"--device {device} would put all processes on one card: choose with CUDA_VISIBLE_DEVICES")
     if device != "cpu" and 0 < cards < processes:
         raise InputError(f"{processes} processes need a card each: set --nproc-per-node {cards}")
-
-
-def cores() -> int:
-    """Those that this process may use, within a container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # no container, or "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(count, math.ceil(quota / period))
-    return count
 
 
 def keep_freed_memory() -> None:

@@ -15,8 +15,7 @@ from cleo_seg.data import BACKGROUND, PHOTO_TYPES, VOID, Table, Value, files_in,
 from cleo_seg.errors import InputError, a_few, printable
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import classlists, dataset, hierarchy, layouts
-from cleo_seg.reading.samples import Checked, Scaled
-from cleo_seg.reading.scan import Scan
+from cleo_seg.reading.scan import Checked, Scaled, Scan
 from cleo_seg.reports import pictures
 from cleo_seg.runs import checkpoints
 from cleo_seg.runs.checkpoints import Checkpoint
