@@ -68,7 +68,7 @@ def read_json(path: Path, limit: int = 2**30, **options: Any) -> Any:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """A JSON object that a run may have written, or else an empty one."""
+    """The JSON object in a file. Empty if the file is missing, or holds something else."""
     record = read_json(path) if path.exists() else {}
     return record if isinstance(record, dict) else {}
 

@@ -29,13 +29,11 @@ class Dataset:
 
 def find_plan(args: Namespace, start: Checkpoint | None) -> tuple[Plan, Entry, layouts.Found | None]:
     """The experiment from a hierarchy or else from the export's class list, and the files if that took a look."""
-    found = None
+    found, advice = None, []
     if args.data and not hierarchy.own_file(args.hierarchy, args.data) and args.exp not in built_in():
-        found = export_in(args.data, args.exp)
-        assert found.classes is not None
-        name = args.exp or "mine"
-        entry = found.classes.entry(name)
-        plan = hierarchy.parse(name, entry)
+        found, entry = export_in(args.data, args.exp)
+        plan = hierarchy.parse(args.exp or "mine", entry)
+        advice = [f"{args.data} has no hierarchy.json: write one, or add a class with --add"]
     else:
         plan, entry = hierarchy.find(args.exp, args.hierarchy, args.data, start.classes if start else ())
     if not args.data and plan.name != "demo":
@@ -43,24 +41,23 @@ def find_plan(args: Namespace, start: Checkpoint | None) -> tuple[Plan, Entry, l
     try:
         return hierarchy.continued(plan, start.plan) if start else plan, entry, found
     except InputError as error:
-        advice = [f"{args.data} has no hierarchy.json: write one, or add a class with --add"] if found else []
         raise InputError(*error.args, *advice) from None
 
 
-def export_in(root: Path, name: str | None) -> layouts.Found:
+def export_in(root: Path, name: str | None) -> tuple[layouts.Found, Entry]:
     """The files of a folder without a hierarchy, which must then name its own classes."""
-    unknown = [f"{name!r} is none of the built-in experiments: {', '.join(built_in())}"] if name else []
     try:
         found = layouts.find(root)
-    except InputError as error:
-        raise InputError(*error.args, *unknown) from None
-    if found.classes is None:
+        if found.classes:
+            return found, found.classes.entry(name or "mine")
         values = sorted(set().union(*Scan(root, found, own_data=True).raw_values()), key=str)
         classes = {BACKGROUND if value in (0, "#000000") else f"class {value}": value for value in values[:32]}
         starter = json.dumps({"classes": classes, "experiments": {name or "mine": [list(classes)]}})
         advice = f"{root} has no hierarchy.json, and no list of its classes: name its mask values, as in {starter}"
-        raise InputError(*found.problems[:3], advice, *unknown)
-    return found
+        raise InputError(*found.problems[:3], advice)
+    except InputError as error:
+        unknown = [f"{name!r} is none of the built-in experiments: {', '.join(built_in())}"] if name else []
+        raise InputError(*error.args, *unknown) from None
 
 
 def read(args: Namespace, plan: Plan, entry: Entry, found: layouts.Found | None, start: Checkpoint | None) -> Dataset:
@@ -81,19 +78,16 @@ def read(args: Namespace, plan: Plan, entry: Entry, found: layouts.Found | None,
     lacking = []
     for task in tasks:
         pixels, owned = count(train, plan, task)[1], plan.owned(task)
-        lacking += [name for name in plan.tasks[task] if not pixels[name] and owned[name] and name != BACKGROUND]
-        wanted = [name for name in plan.tasks[task] if name != BACKGROUND] or [BACKGROUND]
-        if not any(pixels[name] for name in wanted):
-            dataset.problems.append(no_pixels(task, wanted, train, plan))
+        wanted = [name for name in plan.tasks[task] if name != BACKGROUND]
+        lacking += [name for name in wanted if not pixels[name] and owned[name]]
+        if not any(pixels[name] for name in wanted or [BACKGROUND]):
+            problem = f"task {task} has no training pixel: label one of {wanted or [BACKGROUND]}, or drop the task."
+            if ignored := [value for value in plan.ignore if any(value in sample.pixels for sample in train)]:
+                problem += f' The masks hold {a_few(ignored)}, which "ignore" makes void: give it to its class.'
+            dataset.problems.append(problem)
     if lacking:
         dataset.notes.append(f"No training pixels for: {', '.join(lacking)}")
     return dataset
-
-
-def no_pixels(task: int, wanted: list[str], train: list[Checked], plan: Plan) -> str:
-    ignored = [value for value in plan.ignore if any(value in sample.pixels for sample in train)]
-    hint = f' The masks hold {a_few(ignored)}, which "ignore" makes void: give it to its class.' if ignored else ""
-    return f"task {task} has no training pixel: label one of {wanted}, or drop the task.{hint}"
 
 
 def fingerprints(samples: Iterable[Checked]) -> list[str]:

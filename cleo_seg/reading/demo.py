@@ -12,21 +12,13 @@ from cleo_seg.reports import pictures
 WIDTH, HEIGHT = 176, 128
 DARK, GLASS = (35, 35, 40), (190, 225, 240)
 WHEELS = [("ellipse", (0.1, 0.7, 0.32, 1), DARK), ("ellipse", (0.68, 0.7, 0.9, 1), DARK)]
-# A thing is its width, its height, and its parts: shapes in boxes that are fractions of that size.
-THINGS = {
-    "bush": (52, 34, [("ellipse", (0, 0, 1, 1), (150, 170, 50)), ("ellipse", (0.4, 0.3, 0.6, 0.6), (230, 120, 170))]),
-    "tree": (48, 62, [("rectangle", (0.38, 0.5, 0.62, 1), (100, 65, 35)), ("ellipse", (0, 0, 1, 0.75), (25, 95, 50))]),
-    "car": (58, 34, [("ellipse", (0, 0, 1, 0.9), (200, 50, 50)), ("ellipse", (0.3, 0.1, 0.7, 0.4), GLASS), *WHEELS]),
-    "bus": (
-        76,
-        42,
-        [("rectangle", (0, 0, 1, 0.85), (235, 180, 40)), ("rectangle", (0.1, 0.1, 0.9, 0.4), GLASS), *WHEELS],
-    ),
-    "truck": (
-        68,
-        44,
-        [("rectangle", (0, 0.3, 1, 0.85), (60, 70, 190)), ("rectangle", (0, 0, 0.7, 0.8), GLASS), *WHEELS],
-    ),
+SIZES = {"bush": (52, 34), "tree": (48, 62), "car": (58, 34), "bus": (76, 42), "truck": (68, 44)}
+PARTS = {  # shapes in boxes that are fractions of the thing's size
+    "bush": [("ellipse", (0, 0, 1, 1), (150, 170, 50)), ("ellipse", (0.4, 0.3, 0.6, 0.6), (230, 120, 170))],
+    "tree": [("rectangle", (0.38, 0.5, 0.62, 1), (100, 65, 35)), ("ellipse", (0, 0, 1, 0.75), (25, 95, 50))],
+    "car": [("ellipse", (0, 0, 1, 0.9), (200, 50, 50)), ("ellipse", (0.3, 0.1, 0.7, 0.4), GLASS), *WHEELS],
+    "bus": [("rectangle", (0, 0, 1, 0.85), (235, 180, 40)), ("rectangle", (0.1, 0.1, 0.9, 0.4), GLASS), *WHEELS],
+    "truck": [("rectangle", (0, 0.3, 1, 0.85), (60, 70, 190)), ("rectangle", (0, 0, 0.7, 0.8), GLASS), *WHEELS],
 }
 
 
@@ -56,9 +48,9 @@ def scene(draw: random.Random, values: dict[str, int | str]) -> tuple[Image.Imag
     for kinds, ground in ((["bush", "tree"], kerb - 15), (["car", "bus", "truck"], HEIGHT - 5)):
         for middle in (0.25 * WIDTH, 0.75 * WIDTH):
             name, zoom = draw.choice(kinds), draw.uniform(0.85, 1.15)
-            width, height = (zoom * side for side in THINGS[name][:2])
+            width, height = (zoom * side for side in SIZES[name])
             x, y = middle - width / 2 + draw.uniform(-12, 12), ground - height + draw.uniform(-6, 6)
-            for shape, (left, top, right, bottom), colour in THINGS[name][2]:
+            for shape, (left, top, right, bottom), colour in PARTS[name]:
                 paint(name, shape, [x + left * width, y + top * height, x + right * width, y + bottom * height], colour)
     noise = np.random.default_rng(draw.getrandbits(32)).normal(0, 6, (HEIGHT, WIDTH, 3))
     return Image.fromarray((np.asarray(photo) + noise).clip(0, 255).astype(np.uint8)), mask

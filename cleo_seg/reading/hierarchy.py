@@ -3,12 +3,13 @@
 import difflib
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cleo_seg import data, files
+from cleo_seg import cleo, data, files
 from cleo_seg.data import BACKGROUND, Plan, Recipe, Value
 from cleo_seg.errors import InputError
 from cleo_seg.reading import recipes
@@ -50,12 +51,9 @@ def find(name: str | None, file: Path | None, folder: Path | None, known: Collec
 
 def read(path: Path) -> Entry:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        seen: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in seen:
-                raise ValueError(f"{key!r} is written twice")
-            seen[key] = value
-        return seen
+        if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise ValueError(f"{twice[0]!r} is written twice")
+        return dict(pairs)
 
     entry = files.read_json(path, MAX_BYTES, object_pairs_hook=unique)
     if not (isinstance(entry, dict) and all(isinstance(entry.get(key), dict) for key in ("classes", "experiments"))):
@@ -68,7 +66,6 @@ def parse(name: str, entry: Entry, known: Collection[str] = ()) -> Plan:
     check_keys(entry)
     check_folder_name(name)
     recipes.choose(entry.get("recipe", {}))
-    names: set[str] = set()
     owners: dict[Value, str] = {}
 
     def claim(raw: Any, owner: str) -> list[Value]:
@@ -78,34 +75,24 @@ def parse(name: str, entry: Entry, known: Collection[str] = ()) -> Plan:
                 raise InputError(f"the mask value {value} belongs to both {owners[value]!r} and {owner!r}: keep one")
         return values
 
-    def clean(tree: dict[str, Any], depth: int) -> dict[str, Any]:
-        if depth >= MAX_DEPTH:
+    paths: dict[str, list[str]] = {}
+    for raw, values in data.walk(entry["classes"]):
+        if len(raw) > MAX_DEPTH:
             raise InputError(f"the classes are nested deeper than the limit of {MAX_DEPTH} levels")
-        cleaned: dict[str, Any] = {}
-        for raw, content in tree.items():
-            node = parse_name(raw, known)
-            if node == BACKGROUND and node in cleaned and [] in (content, cleaned[node]):  # in two spellings
-                cleaned[node] = cleaned[node] or clean({raw: content}, depth)[node]
-                continue
-            if node in names or (node == BACKGROUND and depth):
-                raise InputError(f"the name {node!r} is taken: each class needs its own, and background is at the top")
-            if node != BACKGROUND:
-                names.add(node)
-            elif node in cleaned:
-                raise InputError(f"{raw!r} is background's name too: list all its values under one")
-            cleaned[node] = clean(content, depth + 1) if isinstance(content, dict) else claim(content, node)
-        return cleaned
+        *above, node = (parse_name(each, known) for each in raw)
+        if node == BACKGROUND and values and node in owners.values():
+            raise InputError(f"{raw[-1]!r} is background's name too: list all its values under one")
+        if (node == BACKGROUND and above) or (node != BACKGROUND and node in paths):
+            raise InputError(f"the name {node!r} is taken: each class needs its own, and background is at the top")
+        paths[node] = [*above, node]
+        claim(values, node)
 
-    plan = Plan.from_tree(
-        name,
-        clean(entry["classes"], 0),
-        parse_tasks(entry["experiments"][name], known),
-        ignore=claim(entry.get("ignore", []), "the ignore list"),
-        unlabelled=claim(entry.get("unlabelled", []), "the unlabelled list"),
-        own_data=entry.get("layout", "own") == "own",
-    )
+    leaves, tasks = dict(owners), parse_tasks(entry["experiments"][name], known)
+    lists = {key: claim(entry.get(key, []), f"the {key} list") for key in ("ignore", "unlabelled")}
+    plan = Plan.from_tree(name, {}, tasks, **lists, own_data=entry.get("layout", "own") == "own")
+    plan = replace(plan, paths=paths, values=leaves)
     check_tasks(plan)
-    check_published(entry.get("published", {}), plan)
+    check_published(entry, plan)
     return plan
 
 
@@ -153,28 +140,16 @@ def check_tasks(plan: Plan) -> None:
                 raise InputError(f"{above!r} is named after its descendant {name!r}: move it to task {task} or earlier")
 
 
-def check_published(published: Any, plan: Plan) -> None:
-    """The report reads these only when training is over, so their shape is checked before."""
-
-    def numbers(values: Any) -> bool:
-        return all(isinstance(value, int | float) for value in values)
-
-    def fits(figures: dict[str, Any]) -> bool:
-        rows = figures.get("iou", [{}] * len(plan.tasks))
-        if len(rows) != len(plan.tasks) or not all(numbers(row.values()) for row in rows):
-            return False
-        if "all_paper" not in figures:
-            return "iou" in figures
-        means = figures["by_task_paper"]
-        return len(means) == len(plan.tasks) and numbers([*means, figures["all_paper"]])
-
+def check_published(entry: Entry, plan: Plan) -> None:
+    """The report reads these figures only when training is over, so their tables are tried before."""
     try:
-        valid = all(map(fits, published.get(plan.name, {}).values()))
-    except (AttributeError, KeyError, TypeError):
-        valid = False
-    if not valid:
+        for name, figures in entry.get("published", {}).get(plan.name, {}).items():
+            str(cleo.published_table(plan, {}, {name: figures}))
+            for _, iou in zip(plan.tasks, figures.get("iou", [{}] * len(plan.tasks)), strict=True):
+                list(map(cleo.cell, iou.values()))
+    except (AttributeError, LookupError, TypeError, ValueError):
         example = '{"EXPERIMENT": {"METHOD": {"by_task_paper": [a number for each task], "all_paper": 39.3}}}'
-        raise InputError(f'"published" must look like {example}')
+        raise InputError(f'"published" must look like {example}') from None
 
 
 def parse_name(raw: Any, known: Collection[str] = ()) -> str:

@@ -34,9 +34,6 @@ class Found:
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def add(self, split: str, photos: Files, masks: Files) -> None:
-        self.extend({split: data.pair_up(photos, masks, self.problems)})
-
     def extend(self, splits: dict[str, data.Pairs]) -> None:
         for split, pairs in splits.items():
             self.splits[split] += [Pair(*pair) for pair in pairs]
@@ -143,7 +140,7 @@ def add_masks(root: Path, photo_folders: dict[str, Path], mask_folders: dict[str
         if (root / "ImageSets/Segmentation").is_dir() and photo_folders.keys() == {"train"}:
             found.extend(data.by_lists(root, photos, masks, found.problems))
             break
-        found.add(split, photos, masks)
+        found.extend({split: data.pair_up(photos, masks, found.problems)})
     read_class_list([root, *split_folders(root).values()], found)
 
 
@@ -205,7 +202,7 @@ def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found) -> boo
         drawings, damaged = {}, set()
         for name, path in texts.items():
             try:
-                if shapes.is_labelme(content := files.read_json(path)):
+                if "shapes" in (content := files.read_record(path)):
                     drawings[path], passed_over = shapes.labelme(path, content)
                     names.update(drawings[path].names)
                     lines += passed_over
@@ -213,11 +210,11 @@ def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found) -> boo
                 found.problems.append(str(error))
                 damaged.add(name)
         if drawings:
-            photos = {
-                name: path for name, path in named(listing, PHOTO_TYPES, found.problems).items() if name not in damaged
-            }
-            found.add(split, photos, {name: path for name, path in texts.items() if path in drawings})
-            found.splits[split] = [pair._replace(drawing=drawings[pair.mask]) for pair in found.splits[split]]
+            photos = named(listing, PHOTO_TYPES, found.problems)
+            photos = {name: path for name, path in photos.items() if name not in damaged}
+            texts = {name: path for name, path in texts.items() if path in drawings}
+            pairs = data.pair_up(photos, texts, found.problems)
+            found.splits[split] = [Pair(photo, text, drawings[text]) for photo, text in pairs]
     if lines:
         found.notes.append(f"Not read: {lines} points and lines, which have no area")
     if names:
@@ -236,7 +233,7 @@ def add_coco(root: Path, found: Found) -> bool:
             if "test" in re.findall("[a-z]+", name.lower()):
                 found.notes.append(f"Not read: {path.name}")
                 continue
-            if not shapes.is_coco(content := files.read_json(path)):
+            if not (content := files.read_record(path)).keys() >= {"images", "annotations", "categories"}:
                 continue
             split = (split_of(folder.name) if folder != root else None) or split_of(name) or "train"
             if sources.setdefault(split, path) != path:

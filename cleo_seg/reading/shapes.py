@@ -104,10 +104,6 @@ def coordinates(raw: Any) -> np.ndarray:
 # labelme
 
 
-def is_labelme(content: Any) -> bool:
-    return isinstance(content, dict) and "shapes" in content
-
-
 def labelme(path: Path, content: dict[str, Any]) -> tuple[Drawing, int]:
     """The drawing in one of labelme's files, and how many of its shapes have no area."""
     with understood(path, "labelme's JSON"):
@@ -140,10 +136,6 @@ def labelme_shape(raw: dict[str, Any]) -> Shape:
 
 
 # COCO
-
-
-def is_coco(content: Any) -> bool:
-    return isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()
 
 
 def coco_masks() -> Any:
