@@ -37,22 +37,11 @@ class Checkpoint:
     facts: dict[str, Any] = field(default_factory=dict)  # what its last task took
     origin: dict[str, Any] = field(default_factory=dict)  # the identity of the run that made it
 
-    @property
-    def plan(self) -> Plan:
-        return Plan(self.experiment, self.tasks, self.paths, self.values or {})
-
-    @property
-    def classes(self) -> list[str]:
-        return self.plan.channels(self.plan.last)
-
-    @property
-    def known(self) -> list[str]:
-        """The network's own classes. Cleave has added the others."""
-        return self.plan.channels(max(self.shaped_by))
-
-    @property
-    def is_split(self) -> bool:
-        return self.known != self.classes
+    def __post_init__(self) -> None:
+        self.plan = Plan(self.experiment, self.tasks, self.paths, self.values or {})
+        self.classes = self.plan.channels(self.plan.last)
+        self.known = self.plan.channels(max(self.shaped_by))  # the network's own classes. Cleave has added the others.
+        self.is_split = self.known != self.classes
 
     def network(self, given: Mapping[str, methods.Method] = {}) -> model.DeepLab:
         """Built and grown again by the methods that shaped it: the `given` ones, or else copies from the table."""
@@ -87,9 +76,9 @@ class Checkpoint:
         return self.probe is None or not (net.probe() - self.probe).abs().max() > 1e-3 * self.probe.abs().max()
 
     def save(self, path: Path) -> None:
-        content: dict[str, Any] = vars(self) | {"classes": self.classes}
+        content = {each.name: getattr(self, each.name) for each in fields(self)}
         content["network"], content["settings"] = content.pop("weights"), content.pop("recipe")._asdict()
-        files.save(path, content)
+        files.save(path, content | {"classes": self.classes})
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -104,5 +93,5 @@ def of(content: dict[str, Any]) -> Checkpoint:
 def load(path: Path) -> Checkpoint:
     try:
         return of(read(path))
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         raise InputError(f"{path} is not a finished task's checkpoint: give a METHOD/taskN.pt of a run") from None

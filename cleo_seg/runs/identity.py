@@ -1,10 +1,10 @@
 """A run's identity: one dict of all that its results depend on. It is in its run.json, and in each file of weights."""
 
 import dis
+import gc
 import re
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -64,8 +64,8 @@ def of_code(*things: Any) -> str:
 def parts(thing: Any) -> Any:
     """What an object is made of."""
     match thing:
-        case list():
-            return tuple(thing)
+        case list() | partial() | MethodType() | property():
+            return tuple(gc.get_referents(thing))
         case dict():
             return tuple(thing.items())
         case set() | frozenset():
@@ -76,12 +76,6 @@ def parts(thing: Any) -> Any:
             return thing.__name__
         case CodeType():
             return thing.co_code, thing.co_names, thing.co_consts
-        case partial():
-            return thing.func, thing.args, thing.keywords
-        case MethodType():
-            return thing.__func__, thing.__self__
-        case property():
-            return thing.fget
         case FunctionType() if is_ours(thing.__globals__.get("__name__")):
             return thing.__code__, thing.__defaults__, thing.__kwdefaults__, reached_by(thing)
         case type() if is_ours(thing.__module__):
@@ -97,14 +91,11 @@ def parts(thing: Any) -> Any:
 
 def reached_by(function: FunctionType) -> list[Any]:
     """The variables that a function reads from outside. Of a module, the members that it names."""
-    codes, variables = [function.__code__], list[Any]()
+    codes, variables = [function.__code__], gc.get_referents(*function.__closure__ or ())
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]
         names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
         variables += map(function.__globals__.get, names)
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # not yet set
-            variables.append(cell.cell_contents)
     modules = [each for each in variables if isinstance(each, ModuleType) and is_ours(each.__name__)]
     return variables + [vars(module).get(name) for module in modules for code in codes for name in code.co_names]
 

@@ -1,8 +1,8 @@
 """A task in training: its progress lines and log, the check for divergence, and the state to go on from."""
 
-import copy
 import csv
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -111,28 +111,24 @@ class Progress:
 # What a method holds of its own
 
 
-def storable(value: Any) -> bool:
-    if type(value) is dict:
-        return storable(list(value.items()))
-    if type(value) in (list, tuple, set):
-        return all(map(storable, value))
-    return type(value) in PLAIN or isinstance(value, Tensor)
-
-
 def moved(value: Any, device: torch.device | str) -> Any:
-    """A copy of a storable value, with its tensors on `device`."""
+    """A copy of a nest of plain values and tensors, with these on `device`. Anything else raises TypeError."""
     if isinstance(value, Tensor):
         return value.detach().to(device, copy=True)
-    if type(value) is dict:
-        return {key: moved(item, device) for key, item in value.items()}
-    return type(value)(moved(item, device) for item in value) if type(value) in (list, tuple) else copy.copy(value)
+    if type(value) in (dict, list, tuple, set):
+        return type(value)(moved(item, device) for item in (value.items() if type(value) is dict else value))
+    if type(value) not in PLAIN:
+        raise TypeError(value)
+    return value
 
 
 def state_of(method: nn.Module) -> dict[str, Any]:
     """The method's parameters, buffers and plain attributes. Empty if it has none."""
-    attributes = {key: value for key, value in vars(method).items() if key not in vars(nn.Module()) and storable(value)}
-    state = {"parameters": dict(method.named_parameters()), "buffers": dict(method.named_buffers())}
-    return {kind: moved(values, "cpu") for kind, values in (state | {"attributes": attributes}).items() if values}
+    state = moved({"parameters": dict(method.named_parameters()), "buffers": dict(method.named_buffers())}, "cpu")
+    for key in sorted(vars(method).keys() - vars(nn.Module()).keys()):
+        with suppress(TypeError):
+            state["attributes"] = state.get("attributes", {}) | {key: moved(vars(method)[key], "cpu")}
+    return {kind: values for kind, values in state.items() if values}
 
 
 def restore_state(method: nn.Module, state: dict[str, Any], device: torch.device) -> None:

@@ -18,9 +18,9 @@ def claim(folder: Path, runs: list[StoredRun], redo: bool, checkpoint: Path | No
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".claim"):  # so that two jobs that start together take turns
         migration.upgrade_folder(folder, runs[0].data.as_given)
-        places = [*folder.glob("*/"), *folder.glob("seed*/*/")]
-        records = {place: files.read_record(place / "run.json") for place in places}
-        busy = {place: records[place] for place in places if cleo.work_in(place) or is_locked(place)}
+        records = {at: files.read_record(at / "run.json") for at in (*folder.glob("*/"), *folder.glob("seed*/*/"))}
+        with ExitStack() as tried:
+            busy = {at: each for at, each in records.items() if cleo.work_in(at) or (each and not lock(at, tried))}
         begun = records if any(folder.glob("shared*.pt")) else busy  # a task 0 that is not over lies there alone
         seeds = {place.name: each.get("seed") for place, each in begun.items() if each and place.parent == folder}
         for run in runs:
@@ -37,7 +37,8 @@ def claim(folder: Path, runs: list[StoredRun], redo: bool, checkpoint: Path | No
                 if not record:
                     raise InputError(f"{place} holds a run without its run.json: choose another --out, or --redo it")
                 identity.require_same(place, binding(run, place, record), run.identity)
-            lock(run.folder, locks)
+            if not lock(run.folder, locks):
+                raise InputError(f"another job is at work in {run.folder}: wait for it, or choose another --out")
         for run in runs:
             (start_again if redo else check_checkpoints)(run)
         for place, run in {folder: runs[0], **{run.folder: run for run in runs}}.items():
@@ -95,21 +96,12 @@ def start_again(run: StoredRun) -> None:
     path.unlink(missing_ok=True)
 
 
-def is_locked(place: Path) -> bool:
-    try:
-        if (place / ".lock").exists():
-            FileLock(place / ".lock", timeout=0).acquire().lock.release()
-        return False
-    except Timeout:
-        return True
-
-
-def lock(place: Path, locks: ExitStack) -> None:
+def lock(place: Path, locks: ExitStack) -> bool:
+    """Take a folder for as long as `locks` is open. Returns False if another job has it."""
     place.mkdir(parents=True, exist_ok=True)
-    try:
-        locks.enter_context(FileLock(place / ".lock", timeout=0))
-    except Timeout:
-        raise InputError(f"another job is at work in {place}: wait for it, or choose another --out") from None
+    with suppress(Timeout):
+        return locks.enter_context(FileLock(place / ".lock", timeout=0)).is_locked
+    return False
 
 
 @contextmanager

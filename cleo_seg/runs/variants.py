@@ -3,7 +3,7 @@
 import math
 import re
 from argparse import Namespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from cleo_seg import methods
 from cleo_seg.data import Plan, Recipe
@@ -17,50 +17,29 @@ PAPERS_GROWS = (methods.Method.grow, methods.FineTuning.grow, methods.Baseline.g
 TRAINING_ONLY = ("epochs", "batch_size", "lr", "seed")
 
 
-class Variant(NamedTuple):
+class Variant:
     """A method with its options, such as moon@weight=3."""
 
-    name: str
-    method: methods.Method
-    options: dict[str, Any]  # keywords of the loss, and "lr"
-
-    @property
-    def base(self) -> str:
-        return self.name.partition("@")[0]
-
-    @property
-    def cleaves(self) -> bool:
-        return isinstance(self.method, methods.Cleaving)
-
-    @property
-    def is_joint(self) -> bool:
-        return isinstance(self.method, methods.Joint)
-
-    @property
-    def builds(self) -> bool:
-        """Whether it has a network of its own, and so its own task 0."""
-        return type(self.method).build is not methods.Method.build
-
-    @property
-    def reshapes(self) -> bool:
-        """Whether its network may be one that only this method can put together again."""
-        return type(self.method).build not in PAPERS_BUILDS or type(self.method).grow not in PAPERS_GROWS
+    def __init__(self, name: str, method: methods.Method) -> None:
+        self.name, self.base, self.method, kind = name, name.partition("@")[0], method, type(method)
+        self.options: dict[str, Any] = {}  # keywords of the loss, and "lr"
+        self.cleaves, self.is_joint = isinstance(method, methods.Cleaving), isinstance(method, methods.Joint)
+        self.builds = kind.build is not methods.Method.build  # a network of its own, and so its own task 0
+        self.reshapes = kind.build not in PAPERS_BUILDS or kind.grow not in PAPERS_GROWS  # only it can do that again
 
 
 def variant(name: str) -> Variant:
     base, *settings = name.replace(",", "@").split("@")
     if base not in methods.METHODS:
         raise InputError(f"unknown method {base!r}: choose from {', '.join(methods.METHODS)} or all")
-    chosen = Variant("@".join([base, *settings]), methods.METHODS[base], {})
+    chosen = Variant("@".join([base, *settings]), methods.METHODS[base])
     defaults = {} if chosen.cleaves or chosen.is_joint else chosen.method.options() | {"lr": 0.0}
     for setting in settings:
         key, _, text = setting.partition("=")
         if key not in defaults:
             raise InputError(f"{base} has no option {key!r}: it has {', '.join(defaults) or 'none'}")
         if key in chosen.options or not re.fullmatch(r"[\w.+-]{1,40}", text):
-            raise InputError(
-                f"{name} becomes a folder: give {key} once, as {base}@{key}=VALUE, with a number or a word"
-            )
+            raise InputError(f"{name} becomes a folder: give {key} once, as {base}@{key}=VALUE, with a number or word")
         chosen.options[key] = option_value(key, text, defaults[key])
     return chosen
 
@@ -142,7 +121,7 @@ def scorer(args: Namespace, start: Checkpoint, recipe: Recipe) -> Variant:
         raise InputError("Cleave's statistics hold for one scale: leave out --crop")
     if not re.fullmatch(r"\w[\w@=,.+ -]*", start.method):
         raise InputError(f"{args.checkpoint} names its method {start.method!r}, which cannot be a folder")
-    return Variant(start.method, methods.Method(), {})
+    return Variant(start.method, methods.Method())
 
 
 def refuse_training_flags(args: Namespace, start: Checkpoint, why: str) -> None:
