@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cleo_seg import cleave
 from cleo_seg.data import BACKGROUND, VOID, Plan, Table
-from cleo_seg.errors import InputError, printable
+from cleo_seg.errors import InputError
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading.scan import Checked, Scaled
 
@@ -29,7 +29,7 @@ def painted_cells(segmenter: Segmenter, samples: Sequence[Checked], table: Table
     return cleave.joined(segmenter.machine.gathered(cells))
 
 
-def learn_task(segmenter: Segmenter, plan: Plan, task: int, samples: Sequence[Checked]) -> None:
+def learn_task(segmenter: Segmenter, plan: Plan, task: int, samples: Sequence[Checked]) -> cleave.Cleave:
     """The model stands in for the old labels, and every photo counts."""
     model, known, owned = segmenter.model, plan.channels(task - 1), plan.owned(task)
     cells = painted_cells(segmenter, samples, plan.training_labels(task))
@@ -47,11 +47,11 @@ def learn_task(segmenter: Segmenter, plan: Plan, task: int, samples: Sequence[Ch
             found = model.learn(name, lesson, () if at_the_top else tuple(dict.fromkeys([parent, *family])))
         except ValueError as error:
             raise InputError(f"task {task}: {error}") from None
-        for line in str(found).splitlines():
-            segmenter.machine.say(printable(f"  {line}"))
+        segmenter.machine.say(*(f"  {line}" for line in str(found).splitlines()))
     for parent in known[1:]:
         if not owned[parent] and parent in map(plan.parent_of.get, plan.tasks[task]):
             share_out(model, parent, [name for name in plan.tasks[task] if plan.parent_of[name] == parent])
+    return model
 
 
 def share_out(model: cleave.Cleave, parent: str, children: list[str]) -> None:

@@ -16,7 +16,6 @@ from cleo_seg.reading.scan import Checked
 from cleo_seg.runs import checkpoints, migration
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.run import StoredRun
-from cleo_seg.speed.machine import Machine
 
 DRAWS = 40_000  # pixels to take the covariance from, but from 128 to 1024 a photo
 LATTICE = 24  # a photo's labels are remembered at this many points a side, to check what is subtracted
@@ -32,7 +31,10 @@ class CleaveRun(StoredRun):
         if previous is None:
             return survey(self, super().learn(crops, None), samples)
         task, started = crops.task, time.perf_counter()
-        state, images = by_subtraction(self, task, previous, samples) or by_lessons(self, task, previous, samples)
+        state, images = by_subtraction(self, task, previous, samples) or ({}, len(samples))
+        if not state:
+            self.machine.say(f"{self.name}, task {task}: one pass over all {images} images")
+            state["memory"] = lessons.learn_task(Segmenter(previous, self.machine), self.plan, task, samples).memory()
         facts = {"images": images, "steps": 0, "seconds": time.perf_counter() - started}
         network = {"network": previous.weights, "shaped_by": previous.shaped_by, "probe": previous.probe}
         return checkpoints.of(self.about(task) | network | {"cleave": state, "facts": facts})
@@ -77,7 +79,10 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
     if statistics.get("photos") != files.digest(digests) or not verifiable:
         return None
 
-    machine = same_arithmetic(run.machine, statistics["dtype"])
+    machine = copy.copy(run.machine)  # a small remainder is a small difference of large sums, so all must round alike
+    machine.dtype = torch.bfloat16 if statistics["dtype"] == str(torch.bfloat16) else torch.float32
+    if machine.dtype != run.machine.dtype:
+        machine.say(f"  the checkpoint's sums were taken in {machine.describe()['dtype']}, and so this task's are")
     table, known = plan.training_labels(task), len(previous.classes)
     chosen = [i for i, each in enumerate(samples) if each.shows(table)]
     machine.say(f"{run.name}, task {task}: one pass over {len(chosen)} of task 0's images")
@@ -105,19 +110,3 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
     root = torch.tensor([names.index(plan.class_of(name, 0)) for name in names])
     model.settle(names, subtraction.solve(totals, statistics["factor"], root), [])
     return {"memory": model.memory(), "sums": statistics}, len(chosen)
-
-
-def by_lessons(run: StoredRun, task: int, previous: Checkpoint, samples: list[Checked]) -> Split:
-    run.machine.say(f"{run.name}, task {task}: one pass over all {len(samples)} images")
-    segmenter = Segmenter(previous, run.machine)
-    lessons.learn_task(segmenter, run.plan, task, samples)
-    return {"memory": segmenter.model.memory()}, len(samples)
-
-
-def same_arithmetic(machine: Machine, dtype: str) -> Machine:
-    """A small remainder is a small difference of large sums, so all of them must be rounded alike."""
-    same = copy.copy(machine)
-    same.dtype = torch.bfloat16 if dtype == str(torch.bfloat16) else torch.float32
-    if same.dtype != machine.dtype:
-        machine.say(f"  the checkpoint's sums were taken in {same.describe()['dtype']}, and so this task's are")
-    return same

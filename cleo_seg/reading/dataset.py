@@ -90,19 +90,17 @@ def read(args: Namespace, plan: Plan, entry: Entry, found: layouts.Found | None,
     return dataset
 
 
-def fingerprints(samples: Iterable[Checked]) -> list[str]:
-    """Of the photos' pixels, so that a copy under another name or with other tags is known too."""
-    return sorted({sample.look for sample in samples if sample.look})
+def fingerprints(samples: Iterable[Checked], start: Checkpoint | None = None) -> list[str]:
+    """Of these photos and those that `start` has seen. By their pixels, so that a renamed or retagged copy is known."""
+    return sorted({sample.look for sample in samples if sample.look}.union(start.seen if start else []))
 
 
 def leave_out_seen(dataset: Dataset, start: Checkpoint | None) -> None:
-    seen = {*fingerprints(dataset.training), *(start.seen if start else [])}
+    seen = set(fingerprints(dataset.training, start))
     copies = [sample.photo for sample in dataset.validation if sample.look in seen]
     dataset.validation = [sample for sample in dataset.validation if sample.look not in seen]
     if copies and not dataset.validation:
-        dataset.problems.append(
-            f"every validation photo, such as {copies[0]}, is also trained on: hold others out, or remove the split"
-        )
+        dataset.problems.append(f"every validation photo, such as {copies[0]}, is also trained on: hold others out")
     elif copies:
         dataset.notes.append(f"Not scored, as they are also trained on: {a_few(copies, 3)}")
 
@@ -119,7 +117,7 @@ def count(samples: list[Checked], plan: Plan, task: int) -> tuple[Counter[str], 
     return holders, pixels
 
 
-def summary(dataset: Dataset) -> str:
+def summary(dataset: Dataset) -> list[str]:
     """How many images there are, where their labels come from, and what is not used."""
     text = f"{len(dataset.validation)} validation images"
     if folders := list(dict.fromkeys(sample.mask.parent for sample in dataset.training)):
@@ -128,17 +126,17 @@ def summary(dataset: Dataset) -> str:
             sources = sources if len(folders) < 3 else os.path.commonpath(folders)
         text = f"{len(dataset.training)} training images with labels from {sources}; {text}"
     scale = [f"16-bit photos are read with {dataset.bits} bits"] if dataset.bits else []
-    return "\n".join(map(printable, [text, *scale, *dataset.notes]))
+    return [text, *scale, *dataset.notes]
 
 
-def describe(dataset: Dataset, plan: Plan) -> str:
-    """The plan as text: each task's classes with their parents, images and pixels, and the share of void."""
+def describe(dataset: Dataset, plan: Plan) -> list[str]:
+    """The plan as lines: each task's classes with their parents, images and pixels, and the share of void."""
     width = max(len(printable(name)) for name in [*plan.task_of, "parent"])
 
     def row(name: str, parent: str, cells: Iterable[str]) -> str:
         return f"  {printable(name):{width}}  {printable(parent):{width}}" + "".join(cell.rjust(15) for cell in cells)
 
-    lines, table = [summary(dataset)], plan.scoring_labels(plan.last)
+    lines, table = summary(dataset), plan.scoring_labels(plan.last)
     splits = {"training": dataset.training, "validation": dataset.validation}
     for task, names in enumerate(plan.tasks):
         columns = [column for samples in splits.values() for column in count(samples, plan, task)]
@@ -149,4 +147,4 @@ def describe(dataset: Dataset, plan: Plan) -> str:
         if pixels:
             void = sum(number for label, number in pixels if label == VOID) / sum(number for _, number in pixels)
             lines.append(f"void: {void:.1%} of the {split} pixels")
-    return "\n".join(lines)
+    return lines

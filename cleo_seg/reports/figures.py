@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image, ImageColor, ImageDraw
 
-from cleo_seg import predict
+from cleo_seg import cleo, predict
 from cleo_seg.data import UNLABELLED, VOID, Plan
 from cleo_seg.reading.scan import Checked, Scaled
 from cleo_seg.reports import pictures
@@ -36,29 +35,21 @@ def varied(samples: Sequence[Checked]) -> list[Checked]:
     return [samples[index] for index in sorted(chosen)]
 
 
-def evolution(
-    folder: Path, stored: dict[int, Path], validation: Sequence[Checked], plan: Plan, machine: Machine
-) -> None:
+def evolution(folder: Path, stored: dict[int, Path], photos: Sequence[Checked], plan: Plan, machine: Machine) -> None:
     """The supplement's Figure 4: three photos, with truth and prediction after each task that is `stored`."""
-    samples, colours, shown = varied(validation), pictures.palette(plan), set()
+    samples, colours, shown = varied(photos), pictures.palette(plan), set()
     if not samples:
         return
-    rows: list[list[tuple[str, Image.Image] | None]] = [[] for _ in range(2 * len(samples))]
+    rows: list[list[tuple[str, Image.Image] | None]] = [[None] for _ in range(2 * len(samples))]
     for column in np.unique(np.linspace(0, len(stored) - 1, MAX_COLUMNS).round().astype(int)):
         task = list(stored)[column]
         checkpoint = checkpoints.load(stored[task])
-        label, wholes = (
-            predict.predictor(checkpoint, machine),
-            Scaled(samples, plan.scoring_labels(task), checkpoint.recipe),
-        )
-        for index in range(len(samples)):
-            photo, truth = wholes[index]
+        label = predict.predictor(checkpoint, machine)
+        for sample, upper, lower in zip(samples, rows[::2], rows[1::2], strict=True):
+            photo, truth = Scaled([sample], plan.scoring_labels(task), checkpoint.recipe)[0]
             truth[truth == UNLABELLED] = VOID
             guess = label(torch.from_numpy(photo)[None].to(machine.device), truth.shape)[0].cpu().numpy()
-            upper, lower = rows[2 * index : 2 * index + 2]
-            if not upper:
-                upper.append(("photo", Image.fromarray(photo)))
-                lower.append(None)
+            upper[0] = "photo", Image.fromarray(photo)
             for row, title, labels in ((upper, "truth", truth), (lower, folder.name, guess)):
                 row.append((f"task {task}: {title}", pictures.paint(labels, colours)))
                 shown.update(np.unique(labels).tolist())
@@ -68,7 +59,7 @@ def evolution(
     pictures.save(pictures.with_legend(pictures.grid(rows), legend, colours), folder / "evolution.png")
 
 
-def miou(curves: dict[str, dict[int, float | None]], plan: Plan) -> Image.Image:
+def miou(results: dict[str, list[cleo.Results]], plan: Plan) -> Image.Image:
     """A point for each task that was scored, and a line only between neighbours."""
     page = Image.new("RGB", (760, 440), "white")
     draw = ImageDraw.Draw(page)
@@ -82,12 +73,12 @@ def miou(curves: dict[str, dict[int, float | None]], plan: Plan) -> Image.Image:
         pictures.write(page, (55, point(0, level)[1]), str(level), "rm")
     for task in range(0, plan.last + 1, math.ceil(len(plan.tasks) / 11)):
         pictures.write(page, (point(task, 0)[0], 420), f"task {task}", "mm")
-    colours = np.array([ImageColor.getrgb(COLOURS[index % len(COLOURS)]) for index in range(len(curves))])
-    for curve, colour in zip(curves.values(), map(tuple, colours.tolist()), strict=True):
+    colours = np.array([ImageColor.getrgb(COLOURS[index % len(COLOURS)]) for index in range(len(results))])
+    for seeds, colour in zip(results.values(), map(tuple, colours.tolist()), strict=True):
+        tasks = cleo.scores_by_task(seeds)
+        curve = {task: cleo.mean(cleo.mean(each["iou"].values()) for each in tasks[task]) for task in tasks}
         points = {task: point(task, level) for task, level in curve.items() if level is not None}
-        for before, after in pairwise(points):
-            if after == before + 1:
-                draw.line([points[before], points[after]], colour, 3)
-        for x, y in points.values():
+        for task, (x, y) in points.items():
+            draw.line([points.get(task - 1, (x, y)), (x, y)], colour, 3)
             draw.ellipse((x - 5, y - 5, x + 5, y + 5), colour)
-    return pictures.with_legend(page, dict(enumerate(curves)), colours)
+    return pictures.with_legend(page, dict(enumerate(results)), colours)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cleo_seg import cleo, files, methods, predict
-from cleo_seg.cleo import Results, Table, mean
+from cleo_seg.cleo import Results, Table
 from cleo_seg.data import Plan, Recipe
 from cleo_seg.errors import printable
 from cleo_seg.reading import recipes
@@ -53,13 +53,8 @@ def write(folder: Path, plan: Plan, entry: dict[str, Any], validation: str) -> s
     text = "\n\n".join(sections) + "\n"
     files.write(folder / "report.md", text.encode())
     write_scores(folder / "scores.csv", results)
-    pictures.save(figures.miou({name: curve(seeds) for name, seeds in results.items()}, plan), folder / "miou.png")
+    pictures.save(figures.miou(results, plan), folder / "miou.png")
     return text
-
-
-def curve(seeds: Seeds) -> dict[int, float | None]:
-    tasks = cleo.scores_by_task(seeds)
-    return {task: mean(mean(each["iou"].values()) for each in tasks[task]) for task in tasks}
 
 
 def write_scores(path: Path, results: dict[str, Seeds]) -> None:

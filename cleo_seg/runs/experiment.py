@@ -9,7 +9,7 @@ from typing import Any
 from cleo_seg import cleo, data, errors, files
 from cleo_seg.cleave_method.run import CleaveRun
 from cleo_seg.errors import InputError
-from cleo_seg.reading import dataset, hierarchy, recipes
+from cleo_seg.reading import dataset, recipes
 from cleo_seg.reports import report
 from cleo_seg.runs import checkpoints, sharing, variants
 from cleo_seg.runs.run import ScoringRun, StoredRun
@@ -28,9 +28,9 @@ def conduct(args: Namespace, machine: Machine) -> None:
             chosen = variants.choose(args, plan, entry == data.built_in().get(plan.name), start, seeds[0], machine)
             kinds = [(CleaveRun if each.cleaves else StoredRun, each) for each in chosen]
         samples = dataset.read(args, plan, entry, found, start)
-        machine.say(dataset.describe(samples, plan) if args.check else dataset.summary(samples))
+        machine.say(*(dataset.describe(samples, plan) if args.check else dataset.summary(samples)))
         if args.check and found:
-            machine.say(f"A hierarchy.json to start from:\n{starter(entry)}")
+            machine.say("A hierarchy.json to start from:", json.dumps(entry, ensure_ascii=False))
         errors.refuse(samples.problems, every=args.check)
     if args.check:
         return machine.say("No problems found.")
@@ -49,7 +49,7 @@ def conduct(args: Namespace, machine: Machine) -> None:
             with sharing.short_of_memory(folder, run):
                 cleo.follow_protocol(run)
             text = report.write(folder, plan, entry, run.scored_on) if machine.rank == 0 else ""
-    machine.say(f"\n{text}\nAll of this is in {folder}")
+    machine.say("", *text.split("\n"), f"All of this is in {folder}")
 
 
 def settle(folder: Path, runs: list[StoredRun], args: Namespace, locks: ExitStack) -> None:
@@ -63,8 +63,3 @@ def settle(folder: Path, runs: list[StoredRun], args: Namespace, locks: ExitStac
         run.folder, run.identity = machine.gathered([(run.folder, run.identity)])[0]
         if not (run.folder / "run.json").exists():
             raise InputError(f"this machine cannot see {folder}: give --out a folder that all machines share")
-
-
-def starter(entry: hierarchy.Entry) -> str:
-    lines = (f'"{key}": {errors.printable(json.dumps(value, ensure_ascii=False))}' for key, value in entry.items())
-    return "{" + ",\n ".join(lines) + "}"

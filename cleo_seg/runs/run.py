@@ -137,8 +137,7 @@ class StoredRun(cleo.Run):
         return checkpoint
 
     def about(self, task: int) -> dict[str, Any]:
-        seen = {*dataset.fingerprints(self.training), *(self.start.seen if self.start else [])}
-        return super().about(task) | {"bits": self.data.bits, "seen": sorted(seen)}
+        return super().about(task) | {"bits": self.data.bits, "seen": dataset.fingerprints(self.training, self.start)}
 
     def epochs_left(self, net: DeepLab, method: Method, optimizer: torch.optim.Optimizer) -> range:
         return range(self.progress.resume(net, method, optimizer), self.recipe.epochs)

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from cleo_seg import cleo
 from cleo_seg.data import Crops
-from cleo_seg.errors import InputError
+from cleo_seg.errors import InputError, printable
 from cleo_seg.model import DeepLab
 from cleo_seg.speed import layers
 from cleo_seg.speed.cache import CachedCrops
@@ -134,9 +134,9 @@ class Machine(cleo.Machine):
         if self.rank == 0:
             self.wait()
 
-    def say(self, text: str) -> None:
+    def say(self, *lines: str) -> None:
         if self.rank == 0:
-            print(text, flush=True)
+            print(*map(printable, lines), sep="\n", flush=True)
 
 
 def stacked(items: list[tuple[np.ndarray, ...]]) -> list[np.ndarray]:

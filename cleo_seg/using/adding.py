@@ -12,7 +12,7 @@ from PIL import Image
 from cleo_seg import cleave, errors, files
 from cleo_seg.cleave_method import lessons
 from cleo_seg.data import BACKGROUND, PHOTO_TYPES, VOID, Table, Value, files_in, remainder
-from cleo_seg.errors import InputError, a_few, printable
+from cleo_seg.errors import InputError, a_few
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import classlists, dataset, hierarchy, layouts
 from cleo_seg.reading.scan import Checked, Scaled, Scan
@@ -36,7 +36,8 @@ def add(args: Namespace, machine: Machine) -> None:
         return machine.say("No problems found.")
     check_output(args.out, picture, origin)
 
-    segmenter = Segmenter(replace(start, bits=bits), machine)
+    start = replace(start, bits=bits)
+    segmenter = Segmenter(start, machine)
     model = segmenter.model
     shown = choose_shown(segmenter, samples, table, unpainted)
     before = segmenter(shown)
@@ -44,25 +45,18 @@ def add(args: Namespace, machine: Machine) -> None:
     try:
         if unpainted:
             machine.say(f"Surveying {len(unpainted)} photos")
-            model.keep_survey(survey_cells(segmenter, unpainted))
+            looks = (model.look(segmenter.prepare(path)[0].movedim(3, 1)) for path in unpainted)
+            model.keep_survey(cleave.sample(logits, parts, photos=[len(unpainted)]) for logits, parts in looks)
         found = model.learn(name, lessons.painted_cells(segmenter, samples, table), parents)
     except ValueError as error:
         advice = ["--photos FOLDER gives a survey"] if "survey" in str(error) else []
         raise InputError(str(error), *advice) from None
 
     if machine.rank == 0:
-        seen = sorted({*start.seen, *dataset.fingerprints(samples)})
-        grown = replace(
-            with_class(start, found),
-            cleave={"memory": model.memory()},
-            bits=bits,
-            seen=seen,
-            origin={"checkpoint": origin},
-        )
-        grown.save(args.out)
+        grown = replace(with_class(start, found), cleave={"memory": model.memory()}, origin={"checkpoint": origin})
+        replace(grown, seen=dataset.fingerprints(samples, start)).save(args.out)
         pictures.save(before_and_after(shown, before, segmenter(shown), found, model.classes), picture)
-    for line in [*str(found).splitlines(), f"The model is {args.out}. Look at {picture}."]:
-        machine.say(printable(line))
+    machine.say(*str(found).splitlines(), f"The model is {args.out}. Look at {picture}.")
 
 
 def check_output(out: Path, picture: Path, origin: str) -> None:
@@ -101,8 +95,7 @@ def read_painted(
     holding = sum(sample.shows(table) for sample in samples)
     if not holding and not found.problems:
         found.problems.append(f"no training mask in {args.data} shows {name!r}: paint it")
-    for line in [f"{name!r} is painted on {holding} of {len(samples)} photos", *found.notes]:
-        machine.say(printable(line))
+    machine.say(f"{name!r} is painted on {holding} of {len(samples)} photos", *found.notes)
     errors.refuse(found.problems, every=args.check)
     return samples, table, bits
 
@@ -139,11 +132,6 @@ def find_unpainted(folder: Path) -> list[Path]:
     if not photos:
         raise InputError(f"no photos in {folder}: give --photos a folder of them")
     return photos
-
-
-def survey_cells(segmenter: Segmenter, photos: list[Path]) -> list[cleave.Cells]:
-    looks = (segmenter.model.look(segmenter.prepare(path)[0].movedim(3, 1)) for path in photos)
-    return [cleave.sample(logits, parts, photos=[len(photos)]) for logits, parts in looks]
 
 
 def with_class(start: Checkpoint, found: cleave.Found) -> Checkpoint:

@@ -65,7 +65,7 @@ def find_photos(source: Path, out: Path, machine: Machine) -> Files:
     if problems or not photos:
         raise InputError(problems[0] if problems else f"no photos at {source}: give --predict a photo or a folder")
     if others := [name for name, _ in listing if not name.lower().endswith(PHOTO_TYPES)]:
-        machine.say(printable(f"Not read, as they are no photos by their names: {a_few(others)}"))
+        machine.say(f"Not read, as they are no photos by their names: {a_few(others)}")
     return photos
 
 
