@@ -13,14 +13,14 @@ examples:
 from argparse import Namespace
 from pathlib import Path
 
-from cleo_seg import cleo, errors
+from cleo_seg import cleo, errors, predict
 from cleo_seg.data import Recipe
 from cleo_seg.errors import InputError, spelled
 from cleo_seg.runs import experiment
 from cleo_seg.speed.machine import Machine
-from cleo_seg.using import adding, exporting, predicting
+from cleo_seg.using import adding, exporting
 
-JOBS = {"exp": experiment.conduct, "add": adding.add, "predict": predicting.predict, "export": exporting.export}
+JOBS = {"exp": experiment.conduct, "add": adding.add, "predict": predict.predict, "export": exporting.export}
 NEEDS = {"exp": [], "add": ["checkpoint", "data", "out"], "predict": ["checkpoint"], "export": ["checkpoint"]}
 TAKES = {
     "exp": ["method", "data", "hierarchy", "checkpoint", "check", "out", "redo", "workers", *Recipe._fields],

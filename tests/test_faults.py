@@ -15,7 +15,7 @@ from PIL import Image
 from cleo_seg import cleo
 from cleo_seg.errors import InputError
 from cleo_seg.predict import Segmenter
-from cleo_seg.reports import figures
+from cleo_seg.reports import report
 from cleo_seg.runs.progress import Progress
 from cleo_seg.speed.machine import Machine
 
@@ -191,7 +191,7 @@ def test_autotuning_is_for_training_and_tf32_is_off(short, tmp_path, monkeypatch
 
 def test_the_figure_shows_no_neighbouring_frames():
     frames = [SimpleNamespace(number=i, pixels=dict.fromkeys(range(5 + (20 <= i < 24)))) for i in range(60)]
-    assert min(np.diff([frame.number for frame in figures.varied(frames)])) >= 10
+    assert min(np.diff([frame.number for frame in report.varied(frames)])) >= 10
 
 
 def test_stored_settings_are_those_that_trained(trained, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from cleo_seg import cleo, data
 from cleo_seg.errors import InputError
-from cleo_seg.reading import hierarchy, recipes
+from cleo_seg.reading import hierarchy
 from cleo_seg.reports import pictures
 
 from conftest import FARM, ROOT
@@ -110,12 +110,12 @@ def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, encoding):
 
 
 def test_a_recipe_takes_numbers_in_quotes_and_refuses_unknown_keys():
-    assert recipes.choose({"epochs": "3", "crop": 64.0, "lr": ["1e-2", 1]}) == data.Recipe(
+    assert hierarchy.recipe_from({"epochs": "3", "crop": 64.0, "lr": ["1e-2", 1]}) == data.Recipe(
         epochs=3, crop=64, lr=(0.01, 1)
     )
     for wrong in ({"epoch": 3}, {"epochs": 2.5}, {"epochs": True}, {"lr": 0.1}, {"score": "all"}):
         with pytest.raises(InputError, match=next(iter(wrong))):
-            recipes.choose(wrong)
+            hierarchy.recipe_from(wrong)
 
 
 def test_a_grown_tree_keeps_what_it_leaves_out():

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from cleo_seg import cleave, cleo, data, methods
 from cleo_seg.model import MEAN, STD
 from cleo_seg.predict import Segmenter, predictor
-from cleo_seg.reading import hierarchy, layouts, recipes, scan
+from cleo_seg.reading import hierarchy, layouts, scan
 from cleo_seg.reading.scan import Scaled
 from cleo_seg.runs import checkpoints
 from cleo_seg.speed.machine import Machine
@@ -72,7 +72,7 @@ class Bench:
         self.table |= dict.fromkeys(self.plan.ignore, data.VOID)
 
     def trained(self, entry: dict[str, Any]) -> checkpoints.Checkpoint:
-        recipe = recipes.choose(entry.get("recipe", {}))
+        recipe = hierarchy.recipe_from(entry.get("recipe", {}))
         run = cleo.Run("moon", methods.MoOn(), self.plan, recipe, [], [], self.machine)
         crops = data.Crops(self.unpainted, self.plan.training_labels(0), recipe, 0)
         checkpoint = waits.checkpoint_of(run, cleo.learn(run, crops, None), 0)

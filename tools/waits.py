@@ -18,7 +18,7 @@ from PIL import Image
 
 from cleo_seg import cleo, data, model
 from cleo_seg.predict import Segmenter
-from cleo_seg.reading import hierarchy, layouts, recipes, scan
+from cleo_seg.reading import hierarchy, layouts, scan
 from cleo_seg.reading.scan import Checked
 from cleo_seg.runs import checkpoints
 from cleo_seg.speed.cache import CachedCrops
@@ -100,7 +100,9 @@ def loading(root: Path, machine: Machine) -> None:
     for name, size, suffix in (("cs_ex1", (2048, 1024), ".png"), ("mv_ex1", (3264, 2448), ".jpg")):
         plan, entry = hierarchy.find(name, None, None)
         generate(root / name, 4, size, suffix, list(plan.values))
-        crops = CachedCrops(samples_in(root / name, plan), plan.training_labels(0), recipes.choose(entry["recipe"]), 0)
+        crops = CachedCrops(
+            samples_in(root / name, plan), plan.training_labels(0), hierarchy.recipe_from(entry["recipe"]), 0
+        )
         print(
             f"loader, {suffix} of {size}: first epoch {rate(crops, 4):.0f}, then {rate(crops, 200):.0f} images/s a core"
         )

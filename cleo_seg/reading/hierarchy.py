@@ -1,6 +1,7 @@
-"""Reading a hierarchy file as people write it, and matching it to a checkpoint's classes."""
+"""Reading a hierarchy file and its recipe as people write them, and matching it to a checkpoint's classes."""
 
 import difflib
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -12,13 +13,14 @@ from typing import Any
 from cleo_seg import cleo, data, files
 from cleo_seg.data import BACKGROUND, Plan, Recipe, Value
 from cleo_seg.errors import InputError
-from cleo_seg.reading import recipes
 
 MAX_CLASSES, MAX_DEPTH, MAX_BYTES = 254, 32, 2**20
 KEYS = ("classes", "experiments", "ignore", "unlabelled", "recipe", "layout", "published")
 NOTES = ("note", "notes", "comment", "description", "name", "source", "$schema")  # keys that plainly set nothing
 EXAMPLE = '{"classes": {"background": 0, "bus": 1}, "experiments": {"mine": [["background", "bus"]]}}'
 Entry = dict[str, Any]  # a hierarchy file's content
+CHOICES = {"backbone": cleo.BACKBONES, "scale": ("native", "fit"), "score": ("whole", "center")}
+RANGES = {"epochs": (1, 100_000), "batch_size": (2, 100_000), "crop": (16, 4096), "seed": (0, 2**53)}
 
 
 def own_file(file: Path | None, folder: Path | None) -> Path | None:
@@ -65,7 +67,7 @@ def parse(name: str, entry: Entry, known: Collection[str] = ()) -> Plan:
     """The experiment `name` of one entry, checked."""
     check_keys(entry)
     check_folder_name(name)
-    recipes.choose(entry.get("recipe", {}))
+    recipe_from(entry.get("recipe", {}))
     owners: dict[Value, str] = {}
 
     def claim(raw: Any, owner: str) -> list[Value]:
@@ -190,3 +192,49 @@ def continued(plan: Plan, old: Plan) -> Plan:
         for leaf in leaves:
             paths.setdefault(leaf, [*plan.paths.get(name, []), leaf])
     return replace(plan, tasks=old.tasks + plan.tasks[len(old.tasks) :], paths=paths)
+
+
+# The recipe
+
+
+def recipe_from(*sources: dict[str, Any]) -> Recipe:
+    """The defaults, overridden by each source in turn."""
+    chosen: dict[str, Any] = {}
+    for source in sources:
+        if not isinstance(source, dict):
+            raise InputError('"recipe" must be an object, such as {"epochs": 30}')
+        chosen |= {key: setting(key, value) for key, value in source.items()}
+    return Recipe(**chosen)
+
+
+def setting(key: str, value: Any) -> Any:
+    """One value of a recipe, checked and in its proper type."""
+    if key in CHOICES:
+        if value in CHOICES[key]:
+            return value
+        expected = "one of " + ", ".join(CHOICES[key])
+    elif key in RANGES:
+        low, high = RANGES[key]
+        if low <= number(value) <= high and number(value).is_integer():
+            return int(number(value))
+        expected = f"a whole number from {low} to {high}"
+    elif key == "lr":
+        rates = tuple(map(number, value)) if isinstance(value, list | tuple) else ()
+        if len(rates) == 2 and all(0 <= rate < math.inf for rate in rates):
+            return rates
+        expected = "two learning rates, for task 0 and for later tasks"
+    elif key == "weights":
+        if isinstance(value, str):
+            return value
+        expected = "imagenet, none or a file"
+    else:
+        raise InputError(f"the recipe has an unknown key {key!r}: use {', '.join(Recipe._fields)}")
+    raise InputError(f"{key.replace('_', ' ')} is {value!r:.60}: set {key} to {expected}")
+
+
+def number(value: Any) -> float:
+    """A number, even if it was typed in quotes, or else NaN."""
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan

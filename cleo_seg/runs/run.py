@@ -14,7 +14,7 @@ from cleo_seg.data import UNLABELLED, Crops
 from cleo_seg.methods import Method
 from cleo_seg.model import DeepLab
 from cleo_seg.reading import dataset
-from cleo_seg.reports import figures, report
+from cleo_seg.reports import report
 from cleo_seg.runs import checkpoints, identity
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.progress import LOG_HEADER, Progress, restore_state
@@ -183,7 +183,7 @@ class StoredRun(cleo.Run):
         if len(self.scores) < len(self.tasks()):
             self.machine.say(f"{self.name}: tasks whose checkpoint was deleted have no scores on this validation split")
         stored = {task: self.path(task) for task in self.tasks() if self.path(task).exists()}
-        figures.evolution(self.folder, stored, self.validation, self.plan, self.machine)
+        report.evolution(self.folder, stored, self.validation, self.plan, self.machine)
         only_scored = isinstance(self, ScoringRun)
         if not (self.folder / "log.csv").exists() and not only_scored:
             files.write_csv(self.folder / "log.csv", [LOG_HEADER])

@@ -1,14 +1,14 @@
-"""Which methods a command asks for, and whether they can go on from its checkpoint."""
+"""Which methods and recipes a command asks for, and whether they can go on from its checkpoint."""
 
 import math
 import re
 from argparse import Namespace
 from typing import Any
 
-from cleo_seg import methods
+from cleo_seg import cleo, methods
 from cleo_seg.data import Plan, Recipe
 from cleo_seg.errors import InputError, spelled
-from cleo_seg.reading import recipes
+from cleo_seg.reading import hierarchy
 from cleo_seg.runs.checkpoints import BRANCH, Checkpoint
 from cleo_seg.speed.machine import Machine
 
@@ -50,12 +50,22 @@ def option_value(key: str, text: str, default: Any) -> Any:
         if text.lower() not in ("true", "false", "1", "0"):
             raise InputError(f"the option {key} is {text!r}: give true or false")
         return text.lower() in ("true", "1")
-    number = recipes.number(text)
+    number = hierarchy.number(text)
     if isinstance(default, str) or (default is None and math.isnan(number)):
         return text
     if not math.isfinite(number) or (key == "lr" and number < 0):
         raise InputError(f"the option {key} is {text!r}: give a number, such as {default or 0.003}")
     return int(number) if number.is_integer() else number
+
+
+def recipes(args: Namespace, entry: hierarchy.Entry, start: Checkpoint | None) -> list[Recipe]:
+    """One for each seed. Flags beat the hierarchy's recipe, which beats the checkpoint's; but its network is final."""
+    stored = start.recipe._asdict() if start else {}
+    kept = {key: stored[key] for key in ("backbone", "weights", "scale", "crop") if start}
+    for key in ("backbone", "weights"):
+        if start and getattr(args, key) not in (None, stored[key]):
+            raise InputError(f"{args.checkpoint} was made with {key} {stored[key]}: leave out --{key}")
+    return [hierarchy.recipe_from(stored, entry.get("recipe", {}), kept, given) for given in cleo.recipe_flags(args)]
 
 
 def default_method(start: Checkpoint | None, recipe: Recipe, built_in: bool) -> str:

@@ -1,1 +1,1 @@
-"""The commands for a trained model: --add, --predict and --export."""
+"""The commands that make one trained model of another: --add and --export."""
