@@ -82,7 +82,6 @@ def learn(run: "Run", crops: data.Crops, net: model.DeepLab | None) -> model.Dee
     )
     with machine.shortcuts():
         method.to(machine.device).prepare(task)
-    machine.share(method.to(machine.device).parameters())  # also those that it has just made
     return train(run, crops, net, teacher if method.distils else None, method, recipe.lr[1])
 
 
@@ -91,7 +90,7 @@ def train(
 ) -> model.DeepLab:
     recipe, machine = run.recipe, run.machine
     options = run.options if method is run.method else {}  # a first task is the same for all methods
-    student, parent = machine.student(net), torch.tensor(run.plan.parents(crops.task)).to(machine.device)
+    student, parent = machine.student(net, method), torch.tensor(run.plan.parents(crops.task)).to(machine.device)
     weights = [weight for weight in nn.ModuleList([net, method]).parameters() if weight.requires_grad]
     optimizer = torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=1e-4, nesterov=True, fused=True)
 
@@ -174,7 +173,8 @@ class Machine:
     def frozen(self, net: model.DeepLab) -> Network:
         return copy.deepcopy(net).to(self.device).eval().requires_grad_(False)
 
-    def student(self, net: model.DeepLab) -> Network:
+    def student(self, net: model.DeepLab, method: methods.Method) -> Network:
+        method.to(self.device)  # with all that its `prepare` has made
         return net.to(self.device).train()
 
     def shortcuts(self) -> AbstractContextManager[Any]:
@@ -189,9 +189,6 @@ class Machine:
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over all processes."""
         return tensor
-
-    def share(self, tensors: Iterable[Tensor]) -> None:
-        """Give all processes the first one's values."""
 
 
 def cores() -> int:
@@ -219,11 +216,8 @@ class Run:
     net: Any = None  # after the latest task
     scores: list[Scores] = field(default_factory=list)
 
-    def tasks(self) -> list[int]:
-        return [self.plan.last] if isinstance(self.method, methods.Joint) else list(range(self.plan.last + 1))
-
     def tasks_left(self) -> list[int]:
-        return self.tasks()
+        return [self.plan.last] if isinstance(self.method, methods.Joint) else list(range(self.plan.last + 1))
 
     def advance(self, crops: data.Crops) -> None:
         """Learn a task, and save the model."""
@@ -231,7 +225,7 @@ class Run:
         started = time.perf_counter()
         self.net = learn(self, crops, self.net)
         self.seconds = time.perf_counter() - started
-        shaped_by = {task: self.name for task in self.tasks() if task <= crops.task}
+        shaped_by = {task: self.name for task in self.tasks_left() if task <= crops.task}
         learned = {"network": self.net.state_dict(), "shaped_by": shaped_by, "probe": self.net.probe()}
         torch.save(self.about(crops.task) | learned, self.folder / f"task{crops.task}.pt")
 

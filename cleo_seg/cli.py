@@ -14,8 +14,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from cleo_seg import cleo, errors, predict
-from cleo_seg.data import Recipe
-from cleo_seg.errors import InputError, spelled
+from cleo_seg.data import InputError, Recipe
+from cleo_seg.errors import spelled
 from cleo_seg.runs import experiment
 from cleo_seg.speed.machine import Machine
 from cleo_seg.using import adding, exporting

@@ -17,7 +17,8 @@ from typing import IO, Any
 import torch
 
 from cleo_seg.cleo import FORMAT
-from cleo_seg.errors import InputError, out_of_memory
+from cleo_seg.data import InputError
+from cleo_seg.errors import out_of_memory
 
 DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, RuntimeError, ValueError, LookupError)
 

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from cleo_seg import cleo, data, files
 from cleo_seg.cleave import Cleave
-from cleo_seg.data import PHOTO_TYPES, Files, Plan, files_in, named
-from cleo_seg.errors import InputError, a_few, printable
+from cleo_seg.data import PHOTO_TYPES, Files, InputError, Plan, files_in, named
+from cleo_seg.errors import a_few, printable
 from cleo_seg.model import DeepLab
 from cleo_seg.reading import hierarchy, images
 from cleo_seg.reports import pictures
-from cleo_seg.runs import checkpoints
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed import layers
 from cleo_seg.speed.machine import Machine, cudnn_setting
@@ -49,7 +48,7 @@ class Segmenter:
     """`Segmenter("task1.pt")("photo.jpg")` gives labels, and `classes` names them. `model` is the torch module."""
 
     def __init__(self, checkpoint: str | Path | Checkpoint, machine: Machine | None = None) -> None:
-        stored = checkpoint if isinstance(checkpoint, Checkpoint) else checkpoints.load(Path(checkpoint))
+        stored = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.load(Path(checkpoint))
         self.machine = machine or Machine()
         self.plan, self.recipe, self.bits = stored.plan, stored.recipe, stored.bits or 16
         net = stored.network()
@@ -111,9 +110,7 @@ def from_array(photo: Any) -> Image.Image:
     grey = array.ndim == 2 and array.dtype in (np.uint8, np.uint16)
     colour = array.ndim == 3 and array.dtype == np.uint8 and array.shape[2] in (3, 4)
     if not (grey or colour) or not array.size:
-        raise ValueError(
-            f"a photo is (H, W, 3) RGB or (H, W) grey, in uint8, and this is {array.shape} in {array.dtype}"
-        )
+        raise ValueError(f"a photo is (H, W, 3) RGB or (H, W) grey, in uint8, not {array.shape} in {array.dtype}")
     return Image.fromarray(array)
 
 
@@ -122,7 +119,7 @@ def from_array(photo: Any) -> Image.Image:
 
 def predict(args: Namespace, machine: Machine) -> None:
     """Photos that cannot be read are refused at the end, so that the others get their masks."""
-    checkpoint, out = checkpoints.load(args.checkpoint), args.out
+    checkpoint, out = Checkpoint.load(args.checkpoint), args.out
     plan = checkpoint.plan
     if args.hierarchy:
         own = hierarchy.find(None, args.hierarchy, None, checkpoint.classes)[0]

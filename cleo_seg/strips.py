@@ -56,11 +56,7 @@ def window_distance(delta: Tensor, size: int) -> Tensor:
     return checkpoint(methods.window_distance, delta, size, use_reentrant=False, preserve_rng_state=False)
 
 
-SWAPS: dict[Any, Any] = {
-    methods.pixel_map: pixel_map,
-    methods.pixel_mean: pixel_mean,
-    methods.window_distance: window_distance,
-}
+SWAPS: Any = {getattr(methods, faster.__name__): faster for faster in (pixel_map, pixel_mean, window_distance)}
 
 
 def strips(logits: Sequence[Tensor], labels: Tensor, rows: int | None = None) -> Iterator[list[Tensor]]:

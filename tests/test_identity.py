@@ -12,7 +12,8 @@ from torch import nn
 from cleo_seg import methods
 from cleo_seg.errors import InputError
 from cleo_seg.predict import Segmenter
-from cleo_seg.runs import checkpoints, identity
+from cleo_seg.runs import identity
+from cleo_seg.runs.checkpoints import Checkpoint
 
 from conftest import FARM, learn, learned, make_farm, refusal, results, same, stored
 
@@ -40,7 +41,7 @@ def test_a_network_is_rebuilt_through_its_method_or_refused(short, tmp_path, mon
     monkeypatch.setitem(methods.METHODS, "mine", Leaky(adds_a_layer=adds_a_layer))
     learn(short, tmp_path, "--method", "mine")
     path = tmp_path / "farm/mine/task1.pt"
-    net = checkpoints.load(path).network()
+    net = Checkpoint.load(path).network()
     assert not any(isinstance(module, nn.ReLU) for module in net.modules()) and len(net.head) == 4 + adds_a_layer
     monkeypatch.setitem(methods.METHODS, "mine", Leaky(0.5, adds_a_layer))
     with pytest.raises(InputError, match="needs the method mine as it was"):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
 from cleo_seg import cleave, cleo, data, methods, model
-from cleo_seg.runs import checkpoints
+from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed import layers
 from cleo_seg.strips import InStrips, label_in_tiles
 
@@ -219,7 +219,7 @@ def test_branches_merge_fold_and_restore_on_every_backbone(backbone):
     expected = net.eval()(images)[-1]
     plan = data.Plan("", [["background", *"abcd"], list("efg")], {name: [name] for name in "abcdefg"})
     about = cleo.Run("rcil", methods.RCIL(), plan, data.Recipe(backbone), [], [], None).about(1)
-    stored = checkpoints.of(about | {"network": net.state_dict(), "shaped_by": {0: "", 1: ""}})
+    stored = Checkpoint.of(about | {"network": net.state_dict(), "shaped_by": {0: "", 1: ""}})
     folded = layers.freeze(stored.network(), torch.device("cpu"), torch.float32)
     assert not any(isinstance(module, torch.nn.BatchNorm2d | model.Branches) for module in folded.modules())
     close(folded(images)[-1] / expected.abs().max(), expected / expected.abs().max(), 1e-4)

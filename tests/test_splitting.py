@@ -15,7 +15,7 @@ from PIL import Image
 from cleo_seg import methods
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import hierarchy
-from cleo_seg.runs import checkpoints
+from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine
 
 from conftest import FARM, blocks, make_farm, results, run, same, save, stored
@@ -104,7 +104,7 @@ def test_subtraction_gives_the_remainders_own_sums_whatever_the_precision(world)
 
 def test_nothing_stored_tells_unnamed_siblings_apart_and_no_cell_is_replayed(world, tmp_path):
     swapped = wide_farm(tmp_path / "data", relabel=lambda mask: mask ^ np.isin(mask, (4, 5)))
-    start, entry = checkpoints.load(world.start), entry_with(["cow", "car"])
+    start, entry = Checkpoint.load(world.start), entry_with(["cow", "car"])
     start.cleave["memory"]["survey"]["x"].zero_()
     start.save(tmp_path / "blind.pt")
     ours, theirs = (
@@ -120,7 +120,7 @@ def test_the_same_photos_with_only_the_new_class_painted_are_subtracted(world, t
 
 
 def test_pixels_that_task_0_did_not_count_are_not_subtracted(world, tmp_path):
-    start = checkpoints.load(world.start)
+    start = Checkpoint.load(world.start)
     seen = start.cleave["sums"]["lattice"]
     seen[:, :8] = 255  # as if the top row of blocks had been void then
     start.save(tmp_path / "start.pt")
@@ -221,7 +221,7 @@ def test_more_photos_equal_all_at_once_and_255_is_1(world, added, tmp_path):
 
 
 def test_a_model_without_a_survey_asks_for_one(world, tmp_path):
-    start = checkpoints.load(world.start)
+    start = Checkpoint.load(world.start)
     start.cleave = {}
     start.save(tmp_path / "bare.pt")
     photos = buses(tmp_path / "buses")

@@ -27,7 +27,7 @@ from cleo_seg.model import MEAN, STD
 from cleo_seg.predict import Segmenter, predictor
 from cleo_seg.reading import hierarchy, layouts, scan
 from cleo_seg.reading.scan import Scaled
-from cleo_seg.runs import checkpoints
+from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine
 
 import waits
@@ -62,7 +62,7 @@ class Bench:
             module = importlib.import_module(args.model)
             self.model, self.prepare = cleave.Cleave(module.load().to(machine.device), module.CLASSES), module.prepare
         else:
-            self.checkpoint = checkpoints.load(args.checkpoint) if args.checkpoint.exists() else self.trained(entry)
+            self.checkpoint = Checkpoint.load(args.checkpoint) if args.checkpoint.exists() else self.trained(entry)
             segmenter = Segmenter(replace(self.checkpoint, cleave={}), machine)
             self.model, self.prepare = segmenter.model, lambda photo: segmenter.prepare(photo)[0][0].movedim(2, 0)
         self.model.encoder = Dino().to(machine.device) if args.dino else None
@@ -71,7 +71,7 @@ class Bench:
         self.table = {value: label.get(leaf, 0) for value, leaf in self.plan.values.items()}
         self.table |= dict.fromkeys(self.plan.ignore, data.VOID)
 
-    def trained(self, entry: dict[str, Any]) -> checkpoints.Checkpoint:
+    def trained(self, entry: dict[str, Any]) -> Checkpoint:
         recipe = hierarchy.recipe_from(entry.get("recipe", {}))
         run = cleo.Run("moon", methods.MoOn(), self.plan, recipe, [], [], self.machine)
         crops = data.Crops(self.unpainted, self.plan.training_labels(0), recipe, 0)

@@ -20,13 +20,13 @@ from cleo_seg import cleo, data, model
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import hierarchy, layouts, scan
 from cleo_seg.reading.scan import Checked
-from cleo_seg.runs import checkpoints
+from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.cache import CachedCrops
 from cleo_seg.speed.machine import Machine
 
 
-def checkpoint_of(run: cleo.Run, net: model.DeepLab, task: int) -> checkpoints.Checkpoint:
-    return checkpoints.of(run.about(task) | {"network": net.state_dict(), "shaped_by": {task: ""}})
+def checkpoint_of(run: cleo.Run, net: model.DeepLab, task: int) -> Checkpoint:
+    return Checkpoint.of(run.about(task) | {"network": net.state_dict(), "shaped_by": {task: ""}})
 
 
 def samples_in(root: Path, plan: data.Plan) -> list[Checked]:
@@ -148,7 +148,7 @@ def cleaving(root: Path, machine: Machine) -> None:
     (root / "data/hierarchy.json").write_text(json.dumps(own))
     command("--exp", "x", "--data", root / "data", "--out", root)
     path = root / "x/cleave/task1.pt"
-    split, photos = checkpoints.load(path), sorted((root / "data/train/images").iterdir())
+    split, photos = Checkpoint.load(path), sorted((root / "data/train/images").iterdir())
     bare = replace(split, tasks=split.tasks[:1], cleave={})
     bare.save(root / "bare.pt")
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from cleo_seg import cleave
-from cleo_seg.data import BACKGROUND, VOID, Plan, Table
-from cleo_seg.errors import InputError
+from cleo_seg.data import BACKGROUND, VOID, InputError, Plan, Table
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading.scan import Checked, Scaled
 

@@ -13,7 +13,7 @@ from cleo_seg.cleave_method import lessons, subtraction
 from cleo_seg.data import VOID, Crops
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading.scan import Checked
-from cleo_seg.runs import checkpoints, migration
+from cleo_seg.runs import migration
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.run import StoredRun
 
@@ -37,7 +37,7 @@ class CleaveRun(StoredRun):
             state["memory"] = lessons.learn_task(Segmenter(previous, self.machine), self.plan, task, samples).memory()
         facts = {"images": images, "steps": 0, "seconds": time.perf_counter() - started}
         network = {"network": previous.weights, "shaped_by": previous.shaped_by, "probe": previous.probe}
-        return checkpoints.of(self.about(task) | network | {"cleave": state, "facts": facts})
+        return Checkpoint.of(self.about(task) | network | {"cleave": state, "facts": facts})
 
 
 def lattice(labels: Tensor) -> Tensor:

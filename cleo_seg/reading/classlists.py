@@ -4,8 +4,7 @@ import csv
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cleo_seg.data import BACKGROUND, VOID, Plan, Value, read_lines
-from cleo_seg.errors import InputError
+from cleo_seg.data import BACKGROUND, VOID, InputError, Plan, Value, read_lines
 from cleo_seg.reading import hierarchy
 
 FILE_NAMES = ("class_names.txt", "labelmap.txt", "_classes.csv")

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from cleo_seg.data import BACKGROUND, VOID, Plan, built_in
-from cleo_seg.errors import InputError, a_few, printable
+from cleo_seg.data import BACKGROUND, VOID, InputError, Plan, built_in
+from cleo_seg.errors import a_few, printable
 from cleo_seg.reading import demo, hierarchy, layouts
 from cleo_seg.reading.hierarchy import Entry
 from cleo_seg.reading.scan import Checked, Scan

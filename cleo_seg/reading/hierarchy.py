@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cleo_seg import cleo, data, files
-from cleo_seg.data import BACKGROUND, Plan, Recipe, Value
-from cleo_seg.errors import InputError
+from cleo_seg.data import BACKGROUND, InputError, Plan, Recipe, Value
 
 MAX_CLASSES, MAX_DEPTH, MAX_BYTES = 254, 32, 2**20
 KEYS = ("classes", "experiments", "ignore", "unlabelled", "recipe", "layout", "published")

@@ -10,8 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from cleo_seg import files
-from cleo_seg.data import MAX_SIDE
-from cleo_seg.errors import InputError
+from cleo_seg.data import MAX_SIDE, InputError
 
 MAX_PIXELS = 89_000_000
 FORMATS = ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF"]

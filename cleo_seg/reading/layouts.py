@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cleo_seg import data, files
-from cleo_seg.data import LOSSLESS, PHOTO_TYPES, SPLITS, Files, entries, files_in, named
-from cleo_seg.errors import InputError, a_few
+from cleo_seg.data import LOSSLESS, PHOTO_TYPES, SPLITS, Files, InputError, entries, files_in, named
+from cleo_seg.errors import a_few
 from cleo_seg.reading import classlists, images, shapes
 
 # What tools call each kind of folder, in any letter case
@@ -93,12 +93,6 @@ def unwrapped(root: Path) -> Path:
             return places[0]
         level = [inner for folder in level for inner in subfolders(folder)]
     return root
-
-
-def split_of(name: str) -> str | None:
-    """The split that a word of a name stands for, as in instances_val2017."""
-    words = re.findall("[a-z]+", name.lower())
-    return next((split for split, names in SPLITS.items() if set(words) & set(names)), None)
 
 
 def one_of(folders: list[Path]) -> Path | None:
@@ -226,16 +220,18 @@ def add_coco(root: Path, found: Found) -> bool:
     """COCO JSON at the top, in a split's folder or in annotations. Returns whether there is any."""
     ids: dict[str, int] = {}
     sources: dict[str, Path] = {}
-    for folder in (root, *split_folders(root).values(), *subfolders(root, ["annotations"])):
+    apart = [("", folder) for folder in subfolders(root, ["annotations"])]
+    for given, folder in [("", root), *split_folders(root).items(), *apart]:
         for name, path in named(files_in(folder, deep=False), (".json",), found.problems).items():
             if name == "hierarchy" or name.startswith(("captions_", "person_keypoints_")):
                 continue
-            if "test" in re.findall("[a-z]+", name.lower()):
+            words = re.findall("[a-z]+", name.lower())  # as in instances_val2017
+            if "test" in words:
                 found.notes.append(f"Not read: {path.name}")
                 continue
             if not (content := files.read_record(path)).keys() >= {"images", "annotations", "categories"}:
                 continue
-            split = (split_of(folder.name) if folder != root else None) or split_of(name) or "train"
+            split = given or next((split for split, names in SPLITS.items() if set(words) & set(names)), "train")
             if sources.setdefault(split, path) != path:
                 raise InputError(f"both {sources[split]} and {path} are for one split: merge them, or remove one")
             drawings, numbers = shapes.coco(path, content)

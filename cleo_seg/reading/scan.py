@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from cleo_seg import cleo, files
-from cleo_seg.data import VOID, Images, Sample, Table, Value, Wholes, network_size
-from cleo_seg.errors import InputError, a_few
+from cleo_seg.data import VOID, Images, InputError, Sample, Table, Value, Wholes, network_size
+from cleo_seg.errors import a_few
 from cleo_seg.reading import images
 from cleo_seg.reading.layouts import Found, Pair
 from cleo_seg.reading.shapes import Drawing

@@ -15,8 +15,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from cleo_seg import files
-from cleo_seg.data import BACKGROUND, MAX_SIDE, Size
-from cleo_seg.errors import InputError
+from cleo_seg.data import BACKGROUND, MAX_SIDE, InputError, Size
 from cleo_seg.reading import hierarchy, images
 
 WITHOUT_AREA = ("point", "points", "line", "linestrip")

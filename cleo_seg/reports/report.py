@@ -17,7 +17,6 @@ from cleo_seg.errors import printable
 from cleo_seg.reading import hierarchy
 from cleo_seg.reading.scan import Checked, Scaled
 from cleo_seg.reports import pictures
-from cleo_seg.runs import checkpoints
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine
 
@@ -28,15 +27,16 @@ COLOURS = [*OKABE_ITO, "#882255", "#999933", "#44aa99", "#332288"]
 Seeds = list[Results]  # one method's, for each seed
 
 
-def gather(folder: Path) -> dict[str, Seeds]:
-    """The results of all methods that have finished in a folder, in the order of the table of methods."""
+def gather(folder: Path, validation: str) -> tuple[dict[str, Seeds], list[str]]:
+    """Each finished method's results on this `validation` split, in the table's order, and who has other ones."""
     order = {name: index for index, name in enumerate(methods.METHODS)}
     paths = [*folder.glob("*/results.json"), *folder.glob("seed*/*/results.json")]
-    found: dict[str, dict[int, Results]] = {}
-    for path in sorted(paths, key=lambda path: (order.get(path.parent.name.partition("@")[0], 99), path.parent.name)):
-        result = files.read_json(path)
-        found.setdefault(path.parent.name, {})[seed_of(result)] = result
-    return {name: sorted(seeds.values(), key=seed_of) for name, seeds in found.items()}
+    found = {(path.parent.name, seed_of(result := files.read_json(path))): result for path in paths}
+    results: dict[str, Seeds] = {}
+    for name, seed in sorted(found, key=lambda key: (order.get(key[0].partition("@")[0], 99), key)):
+        if found[name, seed]["tasks"][-1].get("validation", validation) == validation:
+            results.setdefault(name, []).append(found.pop((name, seed)))
+    return results, sorted({name for name, _ in found})
 
 
 def seed_of(result: Results) -> int:
@@ -44,13 +44,8 @@ def seed_of(result: Results) -> int:
 
 
 def write(folder: Path, plan: Plan, entry: dict[str, Any], validation: str) -> str:
-    """Write report.md, scores.csv and miou.png from the scores on this `validation` split. Returns the report."""
-    results, stale = {}, []
-    for name, seeds in gather(folder).items():
-        if current := [each for each in seeds if each["tasks"][-1].get("validation", validation) == validation]:
-            results[name] = current
-        if len(current) < len(seeds):
-            stale.append(name)
+    """Write report.md, scores.csv and miou.png. Returns the report."""
+    results, stale = gather(folder, validation)
     sections = [f"# {escape(plan.name)}", *settings_text(results, entry)]
     if stale:
         sections += [escape(f"Left out, as scored on another validation split: {', '.join(stale)}. Run them again.")]
@@ -109,10 +104,8 @@ def settings_text(results: dict[str, Seeds], entry: dict[str, Any]) -> list[str]
                 remarks.append(f"Short of memory, {name} with seed {seed_of(result)} had batches of {listed}.")
     if any(len(seeds) > 1 for seeds in results.values()):
         remarks.append("With several seeds, a figure is their mean ± their sample standard deviation.")
-    titles = {
-        text: "Settings" if len(users) == 1 else f"Settings of {', '.join(names)}" for text, names in users.items()
-    }
-    return [escape(line) for line in [*(f"{title}: {text}" for text, title in titles.items()), *remarks]]
+    whose = {text: f" of {', '.join(names)}" if len(users) > 1 else "" for text, names in users.items()}
+    return [escape(line) for line in [*(f"Settings{whose[text]}: {text}" for text in users), *remarks]]
 
 
 def plan_list(plan: Plan) -> str:
@@ -184,7 +177,7 @@ def evolution(folder: Path, stored: dict[int, Path], photos: Sequence[Checked], 
     rows: list[list[tuple[str, Image.Image] | None]] = [[None] for _ in range(2 * len(samples))]
     for column in np.unique(np.linspace(0, len(stored) - 1, MAX_COLUMNS).round().astype(int)):
         task = list(stored)[column]
-        checkpoint = checkpoints.load(stored[task])
+        checkpoint = Checkpoint.load(stored[task])
         label = predict.predictor(checkpoint, machine)
         for sample, upper, lower in zip(samples, rows[::2], rows[1::2], strict=True):
             photo, truth = Scaled([sample], plan.scoring_labels(task), checkpoint.recipe)[0]

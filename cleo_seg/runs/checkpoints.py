@@ -4,14 +4,13 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from cleo_seg import files, methods, model
-from cleo_seg.data import Plan, Recipe, Value
-from cleo_seg.errors import InputError
+from cleo_seg.data import InputError, Plan, Recipe, Value
 from cleo_seg.runs import migration
 
 BRANCH = "stages.0.0.conv2.a.0"  # one of RCIL's, which has a bias once it was merged
@@ -80,18 +79,14 @@ class Checkpoint:
         content["network"], content["settings"] = content.pop("weights"), content.pop("recipe")._asdict()
         files.save(path, content | {"classes": self.classes})
 
+    @classmethod
+    def of(cls, content: dict[str, Any]) -> Self:
+        known = {each.name: content[each.name] for each in fields(cls) if each.name in content}
+        return cls(**known, weights=content["network"], recipe=Recipe(**content["settings"]))
 
-def read(path: Path) -> dict[str, Any]:
-    return migration.upgraded(files.load(path), path)
-
-
-def of(content: dict[str, Any]) -> Checkpoint:
-    known = {each.name: content[each.name] for each in fields(Checkpoint) if each.name in content}
-    return Checkpoint(**known, weights=content["network"], recipe=Recipe(**content["settings"]))
-
-
-def load(path: Path) -> Checkpoint:
-    try:
-        return of(read(path))
-    except (KeyError, TypeError, ValueError):
-        raise InputError(f"{path} is not a finished task's checkpoint: give a METHOD/taskN.pt of a run") from None
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            return cls.of(migration.load(path))
+        except (KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is not a finished task's checkpoint: give a METHOD/taskN.pt of a run") from None

@@ -11,17 +11,18 @@ from filelock import FileLock, Timeout  # comes with torch
 
 from cleo_seg import cleo, data, errors, files
 from cleo_seg.cleave_method.run import CleaveRun
-from cleo_seg.errors import InputError
+from cleo_seg.data import InputError
 from cleo_seg.reading import dataset
 from cleo_seg.reports import report
-from cleo_seg.runs import checkpoints, identity, migration, variants
+from cleo_seg.runs import identity, migration, variants
+from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.identity import Identity
 from cleo_seg.runs.run import ScoringRun, StoredRun
 from cleo_seg.speed.machine import Machine
 
 
 def conduct(args: Namespace, machine: Machine) -> None:
-    start = checkpoints.load(args.checkpoint) if args.checkpoint else None
+    start = Checkpoint.load(args.checkpoint) if args.checkpoint else None
     with machine.first_process_first():
         plan, entry, found = dataset.find_plan(args, start)
         seeds = variants.recipes(args, entry, start)
@@ -39,8 +40,9 @@ def conduct(args: Namespace, machine: Machine) -> None:
     if args.check:
         return machine.say("No problems found.")
 
-    folder, source = args.out / plan.name, files.digest(args.checkpoint) if start else None
-    splits, common = (samples.training, samples.validation), dict[str, Any](data=samples, start=start, source=source)
+    folder, splits = args.out / plan.name, (samples.training, samples.validation)
+    shared = identity.of_command(plan, samples.as_given[0], args.checkpoint, seeds[0].weights, machine.float32)
+    common = dict[str, Any](data=samples, start=start, identity=shared, scored_on=identity.of_samples(splits[1]))
     runs = [
         kind(each.name, each.method, plan, recipe, *splits, machine=machine, variant=each, **common)
         for recipe in seeds
@@ -123,11 +125,11 @@ def keep_batch_size(run: StoredRun, records: dict[Path, Identity]) -> None:
 
 def check_checkpoints(run: StoredRun) -> None:
     """Refuse one that is damaged or from elsewhere. A mark tells its deletion from one that only saves space."""
-    for task in run.tasks():
+    for task in run.tasks:
         path, mark = run.path(task), run.folder / f".refused{task}"
         if path.exists():
             try:
-                stored = checkpoints.load(path)
+                stored = Checkpoint.load(path)
                 fits = (stored.method, stored.classes) == (run.name, run.plan.channels(task))
                 if not fits or identity.differences(stored.origin, run.origin(task)):
                     raise InputError(f"{path} is from another task, method or run: put the right file back")
@@ -142,9 +144,9 @@ def check_checkpoints(run: StoredRun) -> None:
 def start_again(run: StoredRun) -> None:
     """The task 0 of all methods stays if it would only be trained to the same end."""
     cleo.forget(run.folder)
-    path, origin = run.progress_of(run.tasks()[0])
+    path, origin = run.progress_of(run.tasks[0])
     with suppress(OSError, InputError):
-        if not run.variant.builds and checkpoints.read(path)["origin"] == origin:
+        if not run.variant.builds and migration.load(path)["origin"] == origin:
             return
     path.unlink(missing_ok=True)
 

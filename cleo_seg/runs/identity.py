@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from cleo_seg import __version__, files
-from cleo_seg.data import Plan
-from cleo_seg.errors import InputError
+from cleo_seg.data import InputError, Plan
 from cleo_seg.reading.scan import Checked
 
 Identity = dict[str, Any]
@@ -36,8 +35,13 @@ def require_same(place: Path, before: Identity, now: Identity) -> None:
         raise InputError(f"{place} holds a run with other {changed}: {advice}")
 
 
-def of_plan(plan: Plan) -> str:
-    return files.digest([plan.tasks, plan.paths, sorted(map(str, plan.scoring_labels(plan.last).items()))])
+def of_command(plan: Plan, training: list[Checked], checkpoint: Path | None, weights: str, float32: bool) -> Identity:
+    """What is the same for all methods and seeds."""
+    hierarchy = files.digest([plan.tasks, plan.paths, sorted(map(str, plan.scoring_labels(plan.last).items()))])
+    common = {"float32": float32, "hierarchy": hierarchy, "training": of_samples(training)}
+    if checkpoint is None and weights not in ("imagenet", "none"):
+        common["weights"] = files.digest(Path(weights))
+    return common | {"checkpoint": checkpoint and files.digest(checkpoint)}
 
 
 def of_samples(samples: Iterable[Checked]) -> str:

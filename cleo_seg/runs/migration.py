@@ -9,16 +9,16 @@ import torch
 from cleo_seg import cleave, files
 from cleo_seg.cleave_method import subtraction
 from cleo_seg.cleo import FORMAT
-from cleo_seg.data import Plan
-from cleo_seg.errors import InputError
+from cleo_seg.data import InputError, Plan
 from cleo_seg.reading.scan import Checked
 from cleo_seg.runs import identity
 
 CELLS_PER_CLASS = 400
 
 
-def upgraded(content: dict[str, Any], path: Path) -> dict[str, Any]:
+def load(path: Path) -> dict[str, Any]:
     """A .pt file's content. Keys that an earlier format merely lacks read as their defaults."""
+    content = files.load(path)
     if content["format"] < 3:
         content["origin"] = {"fingerprint": content.get("origin")}
     if content["format"] < 3 and "classes" in content:

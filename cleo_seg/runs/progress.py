@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from cleo_seg import files
-from cleo_seg.data import Crops, read_lines
-from cleo_seg.errors import InputError
-from cleo_seg.runs import checkpoints, identity
+from cleo_seg.data import Crops, InputError, read_lines
+from cleo_seg.runs import identity, migration
 from cleo_seg.speed.machine import Machine
 
 CHECK_EVERY = 50  # steps between looks at the loss; each look makes the host wait for the device
@@ -30,7 +29,7 @@ class Progress:
         self.state: dict[str, Any] = {"epochs": 0, "seconds": 0.0, "log": [], "origin": origin}
         self.state |= {"batch_size": crops.recipe.batch_size, "steps": crops.steps * crops.recipe.epochs}
         try:
-            stored = self.state | checkpoints.read(path) if path.exists() else self.state
+            stored = self.state | migration.load(path) if path.exists() else self.state
         except InputError as error:
             raise InputError(f"{error}, or delete it to redo this task") from None
         identity.require_same(path, stored["origin"], origin)

@@ -15,8 +15,9 @@ from cleo_seg.methods import Method
 from cleo_seg.model import DeepLab
 from cleo_seg.reading import dataset
 from cleo_seg.reports import report
-from cleo_seg.runs import checkpoints, identity
+from cleo_seg.runs import identity
 from cleo_seg.runs.checkpoints import Checkpoint
+from cleo_seg.runs.identity import Identity
 from cleo_seg.runs.progress import LOG_HEADER, Progress, restore_state
 from cleo_seg.runs.variants import Variant
 from cleo_seg.speed.machine import Machine, cudnn_setting
@@ -28,27 +29,21 @@ class StoredRun(cleo.Run):
     variant: Variant
     data: dataset.Dataset
     start: Checkpoint | None  # a trained model to go on from
-    source: str | None  # its fingerprint
+    identity: Identity  # given what all runs of the command share
+    scored_on: str  # the validation split's fingerprint
     latest: Any = None  # the checkpoint of the task at hand
     progress: Any = None  # while a task trains
     trains_from_checkpoint = True
 
     def __post_init__(self) -> None:
+        self.tasks = super().tasks_left()[len(self.start.tasks) if self.start else 0 :] or [self.plan.last]
         self.settings = self.recipe._asdict()  # those that have an effect
         if self.start and not self.trains_from_checkpoint:
             self.settings = {key: self.settings[key] for key in ("crop", "score", "seed")}
             self.recipe = self.start.recipe._replace(**self.settings)
-        self.identity: identity.Identity = json.loads(json.dumps(self.settings)) | {
-            "float32": self.machine.float32,
-            "hierarchy": identity.of_plan(self.plan),
-            "training": identity.of_samples(self.data.as_given[0]),
-            "checkpoint": self.source,
-            identity.CODE: identity.of_code(self.method),
-        }
-        if self.start is None and self.recipe.weights not in ("imagenet", "none"):
-            self.identity["weights"] = files.digest(Path(self.recipe.weights))
+        own = json.loads(json.dumps(self.settings)) | {identity.CODE: identity.of_code(self.method)}
+        self.identity = own | self.identity
         self.first_task_code = identity.of_code(cleo.learn, Crops, self.variant.builds and self.method)
-        self.scored_on = identity.of_samples(self.validation)
 
         self.options = dict(self.variant.options)  # the name holds them, so they are no part of the identity
         if "lr" in self.options:
@@ -60,23 +55,20 @@ class StoredRun(cleo.Run):
 
     # What is there
 
-    def tasks(self) -> list[int]:
-        return super().tasks()[len(self.start.tasks) if self.start else 0 :]
-
     def tasks_left(self) -> list[int]:
         """Those after the latest checkpoint, and those whose checkpoint has no scores."""
-        stored = [task for task in self.tasks() if self.path(task).exists()]
+        stored = [task for task in self.tasks if self.path(task).exists()]
         unscored = [task for task in stored if self.scores_of(task) is None]
         self.machine.wait()  # all processes must have looked before the first one writes
-        return unscored + [task for task in self.tasks() if task > max(stored, default=-1)]
+        return unscored + [task for task in self.tasks if task > max(stored, default=-1)]
 
     def path(self, task: int) -> Path:
         return self.folder / f"task{task}.pt"
 
-    def origin(self, task: int) -> identity.Identity:
+    def origin(self, task: int) -> Identity:
         return self.identity | {"method": self.name, "task": task}
 
-    def progress_of(self, task: int) -> tuple[Path, identity.Identity]:
+    def progress_of(self, task: int) -> tuple[Path, Identity]:
         """A task's file and its origin. Methods with the same task 0 have one, so the second finds the work done."""
         if task > 0 or self.variant.is_joint:
             return self.folder / f"progress{task}.pt", self.origin(task)
@@ -86,11 +78,11 @@ class StoredRun(cleo.Run):
 
     def checkpoint(self, task: int) -> Checkpoint | None:
         """The model after a task, unless it was deleted."""
-        if task < self.tasks()[0]:
+        if task < self.tasks[0]:
             return self.start
         if self.latest and len(self.latest.tasks) == task + 1:
             return self.latest
-        return checkpoints.load(self.path(task)) if self.path(task).exists() else None
+        return Checkpoint.load(self.path(task)) if self.path(task).exists() else None
 
     def scores_of(self, task: int) -> cleo.Scores | None:
         """If they are of today's validation split."""
@@ -131,7 +123,7 @@ class StoredRun(cleo.Run):
             "method_state": state.get("method_state", {}),
             "facts": {"images": len(crops.samples)} | {key: state[key] for key in ("steps", "batch_size", "seconds")},
         }
-        checkpoint = checkpoints.of(self.about(crops.task) | learned)
+        checkpoint = Checkpoint.of(self.about(crops.task) | learned)
         if any(checkpoint.shaped_by.values()):
             checkpoint.probe = (net or checkpoint.network()).probe()
         return checkpoint
@@ -179,10 +171,10 @@ class StoredRun(cleo.Run):
         self.machine.wait()
 
     def write_results(self) -> None:
-        self.scores = [each for task in self.tasks() if (each := self.scores_of(task))]
-        if len(self.scores) < len(self.tasks()):
+        self.scores = [each for task in self.tasks if (each := self.scores_of(task))]
+        if len(self.scores) < len(self.tasks):
             self.machine.say(f"{self.name}: tasks whose checkpoint was deleted have no scores on this validation split")
-        stored = {task: self.path(task) for task in self.tasks() if self.path(task).exists()}
+        stored = {task: self.path(task) for task in self.tasks if self.path(task).exists()}
         report.evolution(self.folder, stored, self.validation, self.plan, self.machine)
         only_scored = isinstance(self, ScoringRun)
         if not (self.folder / "log.csv").exists() and not only_scored:
@@ -201,9 +193,6 @@ class ScoringRun(StoredRun):
 
     def heading(self) -> str:
         return "No task is added: the checkpoint is only scored, and nothing is learned."
-
-    def tasks(self) -> list[int]:
-        return [self.plan.last]
 
     def learn(self, crops: Crops, previous: Any) -> Checkpoint:
         return replace(previous, facts={})

@@ -6,8 +6,8 @@ from argparse import Namespace
 from typing import Any
 
 from cleo_seg import cleo, methods
-from cleo_seg.data import Plan, Recipe
-from cleo_seg.errors import InputError, spelled
+from cleo_seg.data import InputError, Plan, Recipe
+from cleo_seg.errors import spelled
 from cleo_seg.reading import hierarchy
 from cleo_seg.runs.checkpoints import BRANCH, Checkpoint
 from cleo_seg.speed.machine import Machine

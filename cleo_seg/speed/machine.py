@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from cleo_seg import cleo
-from cleo_seg.data import Crops
-from cleo_seg.errors import InputError, printable
+from cleo_seg.data import Crops, InputError
+from cleo_seg.errors import printable
 from cleo_seg.model import DeepLab
 from cleo_seg.speed import layers
 from cleo_seg.speed.cache import CachedCrops
@@ -30,7 +30,11 @@ class Machine(cleo.Machine):
     rank, processes = 0, 1
 
     def __init__(self, device: str | None = None, float32: bool = False, workers: int | None = None) -> None:
-        check_cards(device)
+        processes, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        if device and device.startswith("cuda:") and processes > 1:
+            raise InputError(f"--device {device} puts all processes on one card: choose by CUDA_VISIBLE_DEVICES")
+        if device != "cpu" and 0 < cards < processes:
+            raise InputError(f"{processes} processes need a card each: set --nproc-per-node {cards}")
         super().__init__(device, workers)
         if self.cuda:
             major, minor = torch.cuda.get_device_capability(self.device)
@@ -84,7 +88,8 @@ class Machine(cleo.Machine):
     def frozen(self, net: DeepLab) -> cleo.Network:
         return self.autocast()(layers.freeze(copy.deepcopy(net), self.device, self.dtype))
 
-    def student(self, net: Any) -> cleo.Network:
+    def student(self, net: Any, method: nn.Module) -> cleo.Network:
+        self.share(method.to(self.device).parameters())
         layers.for_training(net)
         net.to(self.device, memory_format=torch.channels_last).train()
         if self.processes > 1:
@@ -109,6 +114,7 @@ class Machine(cleo.Machine):
         return tensor
 
     def share(self, tensors: Iterable[Tensor]) -> None:
+        """Give all processes the first one's values."""
         if self.processes > 1:
             for tensor in tensors:
                 dist.broadcast(tensor.detach(), 0)
@@ -142,14 +148,6 @@ class Machine(cleo.Machine):
 def stacked(items: list[tuple[np.ndarray, ...]]) -> list[np.ndarray]:
     """A batch as arrays. Tensors would travel through shared memory, of which Docker gives 64 MB."""
     return [np.stack(arrays) for arrays in zip(*items, strict=True)]
-
-
-def check_cards(device: str | None) -> None:
-    processes, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if device and device.startswith("cuda:") and processes > 1:
-        raise InputError(f"--device {device} would put all processes on one card: choose with CUDA_VISIBLE_DEVICES")
-    if device != "cpu" and 0 < cards < processes:
-        raise InputError(f"{processes} processes need a card each: set --nproc-per-node {cards}")
 
 
 def keep_freed_memory() -> None:

@@ -1,6 +1,7 @@
 """--add: a new class for any checkpoint, from a folder in which it is painted."""
 
 import itertools
+import re
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +12,13 @@ from PIL import Image
 
 from cleo_seg import cleave, errors, files
 from cleo_seg.cleave_method import lessons
-from cleo_seg.data import BACKGROUND, PHOTO_TYPES, VOID, Table, Value, files_in, remainder
-from cleo_seg.errors import InputError, a_few
+from cleo_seg.data import BACKGROUND, PHOTO_TYPES, VOID, InputError, Table, Value, files_in, remainder
+from cleo_seg.errors import a_few
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import classlists, dataset, hierarchy, layouts
 from cleo_seg.reading.scan import Checked, Scaled, Scan
 from cleo_seg.reports import pictures
-from cleo_seg.runs import checkpoints
+from cleo_seg.runs import migration
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine
 
@@ -26,7 +27,7 @@ SHOWN = 3  # painted photos in the picture, and as many of the survey's
 
 
 def add(args: Namespace, machine: Machine) -> None:
-    name, start = hierarchy.parse_name(args.add), checkpoints.load(args.checkpoint)
+    name, start = hierarchy.parse_name(args.add), Checkpoint.load(args.checkpoint)
     origin, picture = files.digest([files.digest(args.checkpoint), name]), args.out.with_suffix(".png")
     if len(start.classes) >= hierarchy.MAX_CLASSES and name not in start.classes:
         raise InputError(f"{args.checkpoint} is at the limit of {hierarchy.MAX_CLASSES} classes")
@@ -63,7 +64,7 @@ def check_output(out: Path, picture: Path, origin: str) -> None:
     """Only what this same command wrote before is replaced."""
     if out.is_dir() or out == picture:
         raise InputError(f"--out is the new checkpoint: give a file name such as {out.with_suffix('') / 'model.pt'}")
-    again = out.exists() and origin in checkpoints.read(out).get("origin", {}).values()
+    again = out.exists() and origin in migration.load(out).get("origin", {}).values()
     for path in (out, picture):
         if path.exists() and not again:
             raise InputError(f"{path} exists, and would be lost: choose another --out")
@@ -122,13 +123,8 @@ def table_by_sight(masks: list[set[Value]], root: Path) -> Table:
 
 def find_unpainted(folder: Path) -> list[Path]:
     """The photos in a folder, less the masks should it be a dataset."""
-    photos = [
-        path
-        for name, path in files_in(folder)
-        if name.lower().endswith(PHOTO_TYPES)
-        and not any(part in layouts.MASKS or part.startswith("segmentation") for part in name.lower().split("/")[:-1])
-        and not path.stem.lower().endswith("_mask")
-    ]
+    mask = re.compile(rf"(^|/)({'|'.join(layouts.MASKS)}|segmentation[^/]*)/|_mask\.\w+$", re.IGNORECASE)
+    photos = [path for name, path in files_in(folder) if name.lower().endswith(PHOTO_TYPES) and not mask.search(name)]
     if not photos:
         raise InputError(f"no photos in {folder}: give --photos a folder of them")
     return photos

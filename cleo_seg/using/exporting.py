@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import io
 import json
 import logging
 import warnings
@@ -11,7 +10,8 @@ from argparse import Namespace
 import torch
 
 from cleo_seg import files
-from cleo_seg.errors import InputError, printable
+from cleo_seg.data import InputError
+from cleo_seg.errors import printable
 from cleo_seg.predict import Segmenter
 from cleo_seg.speed.machine import Machine
 
@@ -30,18 +30,15 @@ def export(args: Namespace, _: Machine) -> None:
     example, classes = (torch.rand(2, 3, 97, 131),), json.dumps(segmenter.classes)
     sizes = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None), files.replacing(path) as file:
         program = torch.export.export(segmenter.model, example, dynamic_shapes=sizes)
         if kind == ".pt2":
-            buffer = io.BytesIO()
-            torch.export.save(program, buffer, extra_files={"classes.json": classes})
-            content = buffer.getvalue()
+            torch.export.save(program, file, extra_files={"classes.json": classes})
         else:
             converted = torch.onnx.export(program, input_names=["images"], output_names=["scores"])
             assert converted is not None
             converted.model.metadata_props["classes"] = classes
-            content = converted.model_proto.SerializeToString()
-    files.write(path, content)
+            file.write(converted.model_proto.SerializeToString())
 
     recipe = segmenter.recipe
     side = f"of {recipe.crop}" if recipe.scale == "fit" else f"of at most {2 * recipe.crop}"
