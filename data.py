@@ -15,7 +15,6 @@ import random
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -91,7 +90,7 @@ def remainder(name: str, paths: dict[str, list[str]]) -> dict[str, list[str]]:
     return {leaf: [*paths.get(name, []), leaf]}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """One experiment. Channels are only ever appended, and a parent's channel comes to mean its remainder."""
 
@@ -103,30 +102,19 @@ class Plan:
     unlabelled: Sequence[Value] = ()  # values that mean "none of the classes that have values"
     own_data: bool = True  # and not one of the paper's datasets
 
+    def __post_init__(self) -> None:
+        self.tasks = [[BACKGROUND, *(name for name in self.tasks[0] if name != BACKGROUND)], *self.tasks[1:]]
+        self.last = len(self.tasks) - 1
+        self.task_of = {name: task for task, names in enumerate(self.tasks) for name in names}
+        self.parent_of = {name: self.class_of(name, task - 1) for name, task in self.task_of.items() if task > 0}
+        inner = {name for path in self.paths.values() for name in path[:-1]}
+        self.leaves = [name for name in self.paths if name not in inner]
+
     @classmethod
     def from_tree(cls, name: str, tree: dict[str, Any], tasks: list[list[str]], **rest: Any) -> "Plan":
         paths = {path[-1]: path for path, _ in walk(tree)}
         values = {value: path[-1] for path, values in walk(tree) for value in values}
-        first = [BACKGROUND, *(name for name in tasks[0] if name != BACKGROUND)]
-        return cls(name, [first, *tasks[1:]], paths, values, **rest)
-
-    @property
-    def last(self) -> int:
-        return len(self.tasks) - 1
-
-    @cached_property
-    def task_of(self) -> dict[str, int]:
-        return {name: task for task, names in enumerate(self.tasks) for name in names}
-
-    @cached_property
-    def leaves(self) -> list[str]:
-        inner = {name for path in self.paths.values() for name in path[:-1]}
-        return [name for name in self.paths if name not in inner]
-
-    @cached_property
-    def parent_of(self) -> dict[str, str]:
-        """For each class named after task 0, the class that it is split from."""
-        return {name: self.class_of(name, task - 1) for name, task in self.task_of.items() if task > 0}
+        return cls(name, tasks, paths, values, **rest)
 
     def channels(self, task: int) -> list[str]:
         return [name for names in self.tasks[: task + 1] for name in names]

@@ -240,7 +240,7 @@ def test_head_is_torchvisions():
         DeepLabHead(512, 3, (6, 12, 18)).eval(),
         torch.randn(2, 512, 9, 7),
     )
-    layers.for_training(net)
+    layers.speed_up(net)
     theirs.load_state_dict(torch.nn.Sequential(*net.head, net.classifier).state_dict())
     close(net.classifier(net.head(x)), theirs(x), 1e-5)
 
@@ -293,5 +293,5 @@ def test_layers_that_a_method_has_added_compute_the_same_when_made_fast():
     net.head.extend([grouped, hooked, torch.nn.BatchNorm2d(256, eps=1).eval()])
     expected = net(images)[-1]
     close(layers.freeze(copy.deepcopy(net), torch.device("cpu"), torch.float32)(images)[-1], expected, 1e-5)
-    layers.for_training(net)
+    layers.speed_up(net)
     close(net.eval()(images)[-1], expected, 1e-5)

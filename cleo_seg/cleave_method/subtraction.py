@@ -79,9 +79,8 @@ def solve(totals: Tensor, triangle: Tensor, root: Tensor) -> list[cleave.Cut]:
     means, seen = families[:, 1:] / families[:, :1].clamp(min=1), families[:, 0] > 0.5
     counts, centre = totals[members, 0], means[root[members]]
     offset = totals[members, 1:] / counts[:, None] - centre
-    weight, whitened = torch.cholesky_solve(torch.cat([offset, means]).T, factor.double()).T.split(
-        [len(offset), len(means)]
-    )
+    solved = torch.cholesky_solve(torch.cat([offset, means]).T, factor.double()).T
+    weight, whitened = solved.split([len(offset), len(means)])
     # The survey took the differences between children for noise. Woodbury's identity takes them out again.
     share = (counts / totals[:, 0].sum()).sqrt()[:, None]
     gram = share * (offset @ weight.T)

@@ -5,7 +5,6 @@ import os
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,15 +104,15 @@ def leave_out_seen(dataset: Dataset, start: Checkpoint | None) -> None:
         dataset.notes.append(f"Not scored, as they are also trained on: {a_few(copies, 3)}")
 
 
-def count(samples: list[Checked], plan: Plan, task: int) -> tuple[Counter[str], Counter[str]]:
-    """For each class after a task, the number of images that hold it, and of its pixels."""
-    names, table = dict(enumerate(plan.channels(task))), plan.scoring_labels(task)
-    holders, pixels = Counter[str](), Counter[str]()
+def count(samples: list[Checked], plan: Plan, task: int) -> tuple[Counter[str | int], Counter[str | int]]:
+    """For each class after a task, and for VOID, the number of images that hold it, and of its pixels."""
+    names = dict(enumerate(plan.channels(task)))
+    class_of = {value: names.get(label, label) for value, label in plan.scoring_labels(task).items()}
+    holders, pixels = Counter[str | int](), Counter[str | int]()
     for sample in samples:
-        found = [(names[table[value]], number) for value, number in sample.pixels.items() if table[value] in names]
-        holders.update({name for name, _ in found})
-        for name, number in found:
-            pixels[name] += number
+        holders.update({class_of[value] for value in sample.pixels})
+        for value, number in sample.pixels.items():
+            pixels[class_of[value]] += number
     return holders, pixels
 
 
@@ -121,9 +120,7 @@ def summary(dataset: Dataset) -> list[str]:
     """How many images there are, where their labels come from, and what is not used."""
     text = f"{len(dataset.validation)} validation images"
     if folders := list(dict.fromkeys(sample.mask.parent for sample in dataset.training)):
-        sources = " and ".join(map(str, folders[:2]))
-        with suppress(ValueError):
-            sources = sources if len(folders) < 3 else os.path.commonpath(folders)
+        sources = os.path.commonpath(map(Path.absolute, folders)) if folders[2:] else " and ".join(map(str, folders))
         text = f"{len(dataset.training)} training images with labels from {sources}; {text}"
     scale = [f"16-bit photos are read with {dataset.bits} bits"] if dataset.bits else []
     return [text, *scale, *dataset.notes]
@@ -136,15 +133,12 @@ def describe(dataset: Dataset, plan: Plan) -> list[str]:
     def row(name: str, parent: str, cells: Iterable[str]) -> str:
         return f"  {printable(name):{width}}  {printable(parent):{width}}" + "".join(cell.rjust(15) for cell in cells)
 
-    lines, table = summary(dataset), plan.scoring_labels(plan.last)
-    splits = {"training": dataset.training, "validation": dataset.validation}
+    lines, splits = summary(dataset), {"training": dataset.training, "validation": dataset.validation}
     for task, names in enumerate(plan.tasks):
         columns = [column for samples in splits.values() for column in count(samples, plan, task)]
         lines += [f"task {task}", row("class", "parent", ["train images", "train pixels", "val images", "val pixels"])]
         lines += [row(name, plan.parent_of.get(name, ""), (f"{each[name]:,}" for each in columns)) for name in names]
     for split, samples in splits.items():
-        pixels = [(table[value], number) for sample in samples for value, number in sample.pixels.items()]
-        if pixels:
-            void = sum(number for label, number in pixels if label == VOID) / sum(number for _, number in pixels)
-            lines.append(f"void: {void:.1%} of the {split} pixels")
+        if pixels := count(samples, plan, plan.last)[1]:
+            lines.append(f"void: {pixels[VOID] / pixels.total():.1%} of the {split} pixels")
     return lines

@@ -88,10 +88,9 @@ def parse(name: str, entry: Entry, known: Collection[str] = ()) -> Plan:
         paths[node] = [*above, node]
         claim(values, node)
 
-    leaves, tasks = dict(owners), parse_tasks(entry["experiments"][name], known)
-    lists = {key: claim(entry.get(key, []), f"the {key} list") for key in ("ignore", "unlabelled")}
-    plan = Plan.from_tree(name, {}, tasks, **lists, own_data=entry.get("layout", "own") == "own")
-    plan = replace(plan, paths=paths, values=leaves)
+    tasks, leaves = parse_tasks(entry["experiments"][name], known), dict(owners)
+    ignore, unlabelled = (claim(entry.get(key, []), f"the {key} list") for key in ("ignore", "unlabelled"))
+    plan = Plan(name, tasks, paths, leaves, ignore, unlabelled, own_data=entry.get("layout", "own") == "own")
     check_tasks(plan)
     check_published(entry, plan)
     return plan
@@ -125,20 +124,16 @@ def parse_tasks(raw: Any, known: Collection[str]) -> list[list[str]]:
 
 
 def check_tasks(plan: Plan) -> None:
-    task_of: dict[str, int] = {}
+    if len(plan.task_of) > MAX_CLASSES:
+        raise InputError(f"the experiment names {len(plan.task_of)} classes, over the limit of {MAX_CLASSES}")
     for task, names in enumerate(plan.tasks):
         for name in names:
-            if name in task_of:
-                raise InputError(f"{name!r} is named in task {task_of[name]} and again in task {task}: name it once")
+            if (last := plan.task_of[name]) > task or names.count(name) > 1:
+                raise InputError(f"{name!r} is named in task {task} and again in task {last}: name it once")
             if name not in plan.paths and name != BACKGROUND:
                 raise InputError(f'task {task} names {name!r}, which is not in "classes": check its spelling')
-            task_of[name] = task
-    if len(task_of) > MAX_CLASSES:
-        raise InputError(f"the experiment names {len(task_of)} classes, over the limit of {MAX_CLASSES}")
-    for name, task in task_of.items():
-        for above in plan.paths.get(name, []):
-            if task_of.get(above, 0) > task:
-                raise InputError(f"{above!r} is named after its descendant {name!r}: move it to task {task} or earlier")
+            if late := [above for above in plan.paths.get(name, []) if plan.task_of.get(above, 0) > task]:
+                raise InputError(f"{late[0]!r} is named after its descendant {name!r}: name it by task {task}")
 
 
 def check_published(entry: Entry, plan: Plan) -> None:

@@ -159,7 +159,8 @@ def inspect(pair: Pair, upright: bool) -> dict[str, Any]:
     """The fields of `Checked` that depend on the files alone."""
     photo = images.inspect_photo(pair.photo, upright)
     if pair.drawing:
-        size, mode, digest = pair.drawing.size or photo["size"], "shapes", pair.drawing.digest()
+        size, mode = pair.drawing.size or photo["size"], "shapes"
+        digest = files.digest(repr((pair.drawing.size, pair.drawing.shapes)).encode())
         census = pair.drawing.census(size) if size == photo["size"] else []
     else:
         mask = images.read_mask(pair.mask, upright)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cleo_seg import files
 from cleo_seg.data import BACKGROUND, MAX_SIDE, InputError, Size
 from cleo_seg.reading import hierarchy, images
 
@@ -40,9 +39,6 @@ class Drawing:
     def names(self) -> list[str]:
         """What each code in the mask stands for."""
         return [BACKGROUND, *sorted({shape.name for shape in self.shapes} - {BACKGROUND})]
-
-    def digest(self) -> str:
-        return files.digest(repr((self.size, self.shapes)).encode())
 
     def layers(self) -> list[tuple[int, Shape]]:
         """Each shape with its code, from the bottom up."""

@@ -29,6 +29,7 @@ def conduct(args: Namespace, machine: Machine) -> None:
         kinds: list[tuple[type[StoredRun], variants.Variant]]
         if start and len(start.tasks) > plan.last:
             kinds = [(ScoringRun, variants.scorer(args, start, seeds[0]))]
+            machine.say("No task is added: the checkpoint is only scored, and nothing is learned.")
         else:
             chosen = variants.choose(args, plan, entry == data.built_in().get(plan.name), start, seeds[0], machine)
             kinds = [(CleaveRun if each.cleaves else StoredRun, each) for each in chosen]
@@ -56,7 +57,8 @@ def conduct(args: Namespace, machine: Machine) -> None:
             if not (run.folder / "run.json").exists():
                 raise InputError(f"this machine cannot see {folder}: give --out a folder that all machines share")
         for run in runs:
-            machine.say(run.heading())
+            settings = (f"{key} {value}" for key, value in (run.settings | machine.describe()).items())
+            machine.say(f"{run.name}: {', '.join(settings)}")
             with short_of_memory(folder, run):
                 cleo.follow_protocol(run)
             text = report.write(folder, plan, entry, run.scored_on) if machine.rank == 0 else ""

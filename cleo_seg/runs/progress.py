@@ -40,10 +40,6 @@ class Progress:
         self.write_log()
         self.clock = time.perf_counter()
 
-    @property
-    def finished(self) -> bool:
-        return bool(self.state["epochs"] == self.crops.recipe.epochs)
-
     def resume(self, net: nn.Module, method: nn.Module, optimizer: torch.optim.Optimizer) -> int:
         """Put these as they were after the last finished epoch. Returns how many epochs are done."""
         self.net, self.method, self.optimizer = net, method, optimizer
@@ -91,7 +87,7 @@ class Progress:
         self.state["seconds"] += time.perf_counter() - self.clock
         self.state["network"] = self.net.state_dict()
         self.state["method_state"] = state_of(self.method)
-        self.state["optimizer"] = None if self.finished else self.optimizer.state_dict()
+        self.state["optimizer"] = self.optimizer.state_dict() if self.step < self.state["steps"] else None
         if self.machine.rank == 0:
             files.save(self.path, self.state)
         self.write_log()

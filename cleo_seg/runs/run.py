@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cleo_seg import cleo, files, predict
-from cleo_seg.data import UNLABELLED, Crops
+from cleo_seg.data import Crops
 from cleo_seg.methods import Method
 from cleo_seg.model import DeepLab
 from cleo_seg.reading import dataset
@@ -49,9 +49,6 @@ class StoredRun(cleo.Run):
         if "lr" in self.options:
             self.settings["lr"] = self.recipe.lr[0], self.options.pop("lr")
             self.recipe = self.recipe._replace(**self.settings)
-
-    def heading(self) -> str:
-        return f"{self.name}: " + ", ".join(f"{k} {v}" for k, v in (self.settings | self.machine.describe()).items())
 
     # What is there
 
@@ -108,7 +105,7 @@ class StoredRun(cleo.Run):
         self.machine.say(f"{self.name}, task {crops.task}: training on {len(crops.samples)} images")
         self.progress = Progress(crops, self.machine, *self.progress_of(crops.task), self.folder / "log.csv")
         self.method, net = copy.deepcopy(self.variant.method), None
-        if not self.progress.finished:
+        if self.progress.state["epochs"] < self.recipe.epochs:
             net = previous.network({self.variant.base: self.method}) if previous else None
             if previous and previous.method.partition("@")[0] == self.variant.base:
                 restore_state(self.method, previous.method_state, self.machine.device)
@@ -145,9 +142,8 @@ class StoredRun(cleo.Run):
         return predict.predictor(self.latest, self.machine)
 
     def record(self, scores: cleo.Scores) -> None:
-        task, owned = scores["task"], self.plan.owned(scores["task"])
-        table, painted = self.plan.scoring_labels(task), set(self.plan.values.values())
-        if any(table[value] == UNLABELLED for sample in self.validation for value in sample.pixels):
+        task, owned, painted = scores["task"], self.plan.owned(scores["task"]), set(self.plan.values.values())
+        if any(value in self.plan.unlabelled for sample in self.validation for value in sample.pixels):
             for name in owned:
                 if not painted.issuperset(owned[name]):  # the unlabelled pixels may well be its own
                     scores["iou"][name], scores["pixels"][name] = None, 0
@@ -190,9 +186,6 @@ class ScoringRun(StoredRun):
     """From a checkpoint that has learned all of the experiment's tasks."""
 
     trains_from_checkpoint = False
-
-    def heading(self) -> str:
-        return "No task is added: the checkpoint is only scored, and nothing is learned."
 
     def learn(self, crops: Crops, previous: Any) -> Checkpoint:
         return replace(previous, facts={})

@@ -1,6 +1,5 @@
 """The network, rearranged to run faster. It computes the same; nothing here is method."""
 
-from collections.abc import Callable
 from itertools import pairwise, product
 from typing import Any
 
@@ -11,20 +10,22 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.models.segmentation.deeplabv3 import ASPPPooling
 
-from cleo_seg.model import Branches, DeepLab
+from cleo_seg.model import Branches
 
 
-def for_training(net: DeepLab) -> None:
-    """Swap faster layers in. Weights and their names stay as they are."""
-    swap(net, ASPPPooling, lambda pooling: ImagePooling(*pooling))
-    swap(net, nn.Conv2d, lambda conv: TapConv(conv) if TapConv.suits(conv) else conv)
+def speed_up(net: nn.Module) -> None:
+    """Give layers a faster `forward`. Weights and their names stay as they are."""
+    for module in net.modules():
+        if is_plain(module, ASPPPooling):
+            module.__class__ = ImagePooling
+        elif is_plain(module, nn.Conv2d) and TapConv.suits(module):
+            module.__class__ = TapConv
 
 
 def freeze(net: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """In place, for inference alone: folded, and with weights in the `dtype` that autocast would give them."""
-    swap(net.eval(), Branches, Branches.mean)
-    fold_norms(net)
-    swap(net, ASPPPooling, lambda pooling: ImagePooling(*pooling))
+    fold(net.eval())
+    speed_up(net)
     net.requires_grad_(False).to(device, memory_format=torch.channels_last)
     for part in (net.stem, net.stages, net.head):
         part.to(dtype)
@@ -37,16 +38,12 @@ def is_plain(module: Any, kind: type) -> bool:
     return type(module) is kind and not hooked
 
 
-def swap(net: nn.Module, kind: type, replacement: Callable[[Any], nn.Module]) -> None:
-    for module in list(net.modules()):
-        for name, child in module.named_children():
-            if is_plain(child, kind):
-                setattr(module, name, replacement(child))
-
-
-def fold_norms(net: nn.Module) -> None:
-    """Fold batch norms into the convolutions before them, in the modules that run their layers in order."""
-    for module in list(net.modules()):
+def fold(net: nn.Module) -> None:
+    """Fold RCIL's branches and, in modules that run their layers in order, each batch norm into a convolution."""
+    for module in net.modules():
+        for name, child in list[Any](module.named_children()):
+            if is_plain(child, Branches):
+                setattr(module, name, child.mean())
         if isinstance(module, nn.Sequential | BasicBlock | Bottleneck):
             for (name, conv), (norm_name, norm) in pairwise(list[Any](module._modules.items())):
                 if is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d) and norm.track_running_stats:
@@ -54,7 +51,7 @@ def fold_norms(net: nn.Module) -> None:
                     setattr(module, norm_name, nn.Identity())
 
 
-class ImagePooling(nn.Sequential):
+class ImagePooling(ASPPPooling):
     """torchvision's ASPPPooling, kept channels-last both ways: one tensor that is not slows all that it meets."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -64,24 +61,20 @@ class ImagePooling(nn.Sequential):
         return y.expand(-1, -1, *x.shape[2:]).contiguous(memory_format=torch.channels_last)
 
 
-class TapConv(nn.Module):
+class TapConv(nn.Conv2d):
     """A convolution with stride 1 that keeps the size, whose gradient is faster in bfloat16 on a CPU."""
 
     @staticmethod
-    def suits(conv: nn.Conv2d) -> bool:
+    def suits(conv: Any) -> bool:
         (side, _), (rate, _) = conv.kernel_size, conv.dilation
         square = (conv.kernel_size, conv.dilation, conv.padding) == ((side,) * 2, (rate,) * 2, (side // 2 * rate,) * 2)
         usual = conv.bias is None and (conv.stride, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
         return square and usual and (side == 1 or (side == 3 and rate > 2))
 
-    def __init__(self, conv: Any) -> None:
-        super().__init__()
-        self.weight, self.padding, self.dilation = conv.weight, conv.padding, conv.dilation
-
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.dtype == torch.bfloat16:
             return GradientByTaps.apply(x, self.weight.to(x.dtype), self.padding, self.dilation)
-        return F.conv2d(x, self.weight, None, 1, self.padding, self.dilation)
+        return super().forward(x)
 
 
 class GradientByTaps(torch.autograd.Function):

@@ -90,7 +90,7 @@ class Machine(cleo.Machine):
 
     def student(self, net: Any, method: nn.Module) -> cleo.Network:
         self.share(method.to(self.device).parameters())
-        layers.for_training(net)
+        layers.speed_up(net)
         net.to(self.device, memory_format=torch.channels_last).train()
         if self.processes > 1:
             net = nn.SyncBatchNorm.convert_sync_batchnorm(net) if self.cuda else net
