@@ -276,12 +276,8 @@ def pair_up(photos: Files, masks: Files, problems: list[str]) -> Pairs:
 
 def by_lists(root: Path, photos: Files, masks: Files, problems: list[str]) -> dict[str, Pairs]:
     """Split by VOC's lists. Without one for training, all that is not for validation trains."""
-    lists = {
-        split: read_list(path)
-        for path in root.glob("ImageSets/Segmentation/*.[tT][xX][tT]")
-        for split, spellings in SPLITS.items()
-        if path.stem.lower() in spellings
-    }
+    texts = named(files_in(root / "ImageSets/Segmentation"), (".txt",), problems)
+    lists = {split: read_list(texts[name]) for name in texts for split in SPLITS if name.lower() in SPLITS[split]}
     val = lists.get("val", set())
     extra = augmented_masks(root, problems)  # their list is in no official archive
     train = (lists.get("train", photos.keys() | masks.keys()) | extra.keys()) - val

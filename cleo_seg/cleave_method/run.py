@@ -2,6 +2,8 @@
 
 import copy
 import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +11,10 @@ import torch
 from torch import Tensor
 
 from cleo_seg import cleave, files
-from cleo_seg.cleave_method import lessons, subtraction
-from cleo_seg.data import VOID, Crops
+from cleo_seg.cleave_method import subtraction
+from cleo_seg.data import BACKGROUND, VOID, Crops, InputError, Plan, Table
 from cleo_seg.predict import Segmenter
-from cleo_seg.reading.scan import Checked
+from cleo_seg.reading.scan import Checked, Scaled
 from cleo_seg.runs import migration
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.run import StoredRun
@@ -34,10 +36,21 @@ class CleaveRun(StoredRun):
         state, images = by_subtraction(self, task, previous, samples) or ({}, len(samples))
         if not state:
             self.machine.say(f"{self.name}, task {task}: one pass over all {images} images")
-            state["memory"] = lessons.learn_task(Segmenter(previous, self.machine), self.plan, task, samples).memory()
+            state["memory"] = by_cells(Segmenter(previous, self.machine), self.plan, task, samples).memory()
         facts = {"images": images, "steps": 0, "seconds": time.perf_counter() - started}
         network = {"network": previous.weights, "shaped_by": previous.shaped_by, "probe": previous.probe}
         return Checkpoint.of(self.about(task) | network | {"cleave": state, "facts": facts})
+
+
+def passes(
+    segmenter: Segmenter, samples: Sequence[Checked], table: Table
+) -> Iterator[tuple[Tensor, Tensor, list[Tensor], Tensor]]:
+    """This process's share of the photos: each one's pixels, logits, features and labels (H, W)."""
+    for image, (labels,) in segmenter.machine.load(Scaled(samples, table, segmenter.recipe)):
+        yield image, *segmenter.model.look(image.movedim(3, 1)), labels
+
+
+# On task 0's photos, by subtraction
 
 
 def lattice(labels: Tensor) -> Tensor:
@@ -54,7 +67,7 @@ def survey(run: StoredRun, checkpoint: Checkpoint, samples: list[Checked]) -> Ch
     totals = torch.zeros(len(checkpoint.classes), 1 + width, dtype=torch.float64, device=machine.device)
     moments, square = torch.zeros_like(totals), torch.zeros(width, width, device=machine.device)
     draws, cells, lattices = min(max(DRAWS // len(samples), 128), 1024), [], []
-    for image, logits, parts, labels in lessons.passes(segmenter, samples, run.plan.training_labels(0)):
+    for image, logits, parts, labels in passes(segmenter, samples, run.plan.training_labels(0)):
         subtraction.add_pixels(totals, parts, labels.long())
         subtraction.add_draws(moments, square, parts, labels, draws, seed=int(image.sum()))
         cells.append(cleave.sample(logits, parts, photos=[len(samples)]))  # for --add, and not for the protocol
@@ -89,7 +102,7 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
     segmenter, parent = Segmenter(previous, machine), torch.tensor(plan.parents(task))
     totals = statistics["totals"].new_zeros(len(parent), statistics["totals"].shape[1], device=machine.device)
     lattices = []
-    for _, _, parts, labels in lessons.passes(segmenter, [samples[index] for index in chosen], table):
+    for _, _, parts, labels in passes(segmenter, [samples[index] for index in chosen], table):
         subtraction.add_pixels(totals, parts, labels.masked_fill(labels < known, VOID).long())
         lattices.append(lattice(labels))
     children = machine.total(totals)[known:].cpu()
@@ -110,3 +123,49 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
     root = torch.tensor([names.index(plan.class_of(name, 0)) for name in names])
     model.settle(names, subtraction.solve(totals, statistics["factor"], root), [])
     return {"memory": model.memory(), "sums": statistics}, len(chosen)
+
+
+# On other photos than task 0's, each new class is learned from cells, as --add learns one
+
+
+def painted_cells(segmenter: Segmenter, samples: Sequence[Checked], table: Table) -> cleave.Cells:
+    held = Counter(label for sample in samples for label in {table[value] for value in sample.pixels})
+    photos = [len(samples), *(held[label] for label in range(1, VOID))]
+    looks = passes(segmenter, samples, table)
+    cells = [cleave.sample(logits, parts, labels.cpu(), photos) for _, logits, parts, labels in looks]
+    return cleave.joined(segmenter.machine.gathered(cells))
+
+
+def by_cells(segmenter: Segmenter, plan: Plan, task: int, samples: Sequence[Checked]) -> cleave.Cleave:
+    """The model stands in for the old labels, and every photo counts."""
+    model, known, owned = segmenter.model, plan.channels(task - 1), plan.owned(task)
+    cells = painted_cells(segmenter, samples, plan.training_labels(task))
+    for label, name in enumerate(plan.tasks[task], len(known)):
+        lesson = cells.of_class(label)
+        if not lesson.paint.any():
+            if owned[name]:
+                raise InputError(f"no training photo shows {name!r}: paint it, or take it out of task {task}")
+            model.settle([*model.classes, name], model.cuts, [])  # its children have taken all of it
+            continue
+        parent = plan.parent_of[name]
+        at_the_top = parent == BACKGROUND and BACKGROUND not in plan.paths[name]
+        family = [each for each in known if plan.class_of(each, 0) == plan.class_of(name, 0)]
+        try:
+            found = model.learn(name, lesson, () if at_the_top else tuple(dict.fromkeys([parent, *family])))
+        except ValueError as error:
+            raise InputError(f"task {task}: {error}") from None
+        segmenter.machine.say(*(f"  {line}" for line in str(found).splitlines()))
+    for parent in known[1:]:
+        if not owned[parent] and parent in map(plan.parent_of.get, plan.tasks[task]):
+            share_out(model, parent, [name for name in plan.tasks[task] if plan.parent_of[name] == parent])
+    return model
+
+
+def share_out(model: cleave.Cleave, parent: str, children: list[str]) -> None:
+    """A parent that has lost all its leaves has no remainder: what no child has claimed goes to the nearest."""
+    rows = {cut.members[1]: cut for cut in model.cuts if len(cut.members) == 2}
+    members = [index for index in map(model.classes.index, children) if index in rows]
+    if members:
+        weight = torch.stack([rows[index].weight[1] for index in members])
+        bias = torch.stack([rows[index].bias[1] for index in members])
+        model.settle(model.classes, [*model.cuts, cleave.Cut(model.classes.index(parent), members, weight, bias)], [])

@@ -64,11 +64,6 @@ def of_shapes(source: Path, ids: dict[str, int]) -> ClassList:
     return completed(source, values)
 
 
-def of_names(source: Path, names: set[str]) -> ClassList:
-    """For labelme's shapes."""
-    return completed(source, dict(zip(sorted(names - {BACKGROUND, IGNORE}), range(1, VOID), strict=False)), False)
-
-
 def read(path: Path, grey_masks: bool) -> ClassList:
     """labelme's class_names.txt, CVAT's labelmap.txt or Roboflow's _classes.csv."""
     rows: list[tuple[str, Value]] = []

@@ -44,10 +44,8 @@ def find(name: str | None, file: Path | None, folder: Path | None, known: Collec
             raise InputError(f"{own}: {error}") from None
     if name in others:
         return parse(name, others[name]), others[name]
-    raise InputError(
-        f"unknown experiment {name!r}. Choose from {', '.join([*entry['experiments'], *others])}, "
-        f'or define it under "experiments" in {own or (folder or Path()) / "hierarchy.json"}'
-    )
+    known_ones, place = ", ".join([*entry["experiments"], *others]), own or (folder or Path()) / "hierarchy.json"
+    raise InputError(f'unknown experiment {name!r}. Choose from {known_ones}, or add it to "experiments" in {place}')
 
 
 def read(path: Path) -> Entry:

@@ -123,8 +123,7 @@ def add_masks(root: Path, photo_folders: dict[str, Path], mask_folders: dict[str
     if mask_folders and photo_folders == {"train": root} and not has_images(root, deep=False):
         raise InputError(f"{root} holds masks, but no folder such as images or JPEGImages: add its photos")
     for split in SPLITS:
-        beside = photo_folders.get(split)
-        apart = mask_folders.get(split)
+        beside, apart = photo_folders.get(split), mask_folders.get(split)
         listing = list(files_in(beside, deep=beside != root)) if beside else []
         if apart:
             photos = named([file for file in listing if apart not in file[1].parents], PHOTO_TYPES, found.problems)
@@ -212,7 +211,8 @@ def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found) -> boo
     if lines:
         found.notes.append(f"Not read: {lines} points and lines, which have no area")
     if names:
-        found.classes = classlists.of_names(root, names)
+        ours = zip(sorted(names - {data.BACKGROUND, classlists.IGNORE}), range(1, data.VOID), strict=False)
+        found.classes = classlists.completed(root, dict(ours), numbered=False)
     return bool(names or found.problems[before:])
 
 

@@ -160,12 +160,8 @@ def varied(samples: Sequence[Checked]) -> list[Checked]:
     chosen: list[int] = []
     for _ in samples[:3]:
         seen = {value for index in chosen for value in samples[index].pixels}
-        merits = {
-            index: (len(sample.pixels.keys() - seen), len(sample.pixels))
-            for index, sample in enumerate(samples)
-            if all(abs(index - other) >= gap for other in chosen)
-        }
-        chosen.append(max(merits, key=merits.__getitem__))
+        far = [index for index in range(len(samples)) if all(abs(index - other) >= gap for other in chosen)]
+        chosen.append(max(far, key=lambda i: (len(samples[i].pixels.keys() - seen), len(samples[i].pixels))))
     return [samples[index] for index in sorted(chosen)]
 
 

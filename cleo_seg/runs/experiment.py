@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,12 @@ def conduct(args: Namespace, machine: Machine) -> None:
     with machine.first_process_first():
         plan, entry, found = dataset.find_plan(args, start)
         seeds = variants.recipes(args, entry, start)
-        kinds: list[tuple[type[StoredRun], variants.Variant]]
-        if start and len(start.tasks) > plan.last:
-            kinds = [(ScoringRun, variants.scorer(args, start, seeds[0]))]
+        only_scores = start is not None and len(start.tasks) > plan.last
+        if start and only_scores:
+            chosen = [variants.scorer(args, start, seeds[0])]
             machine.say("No task is added: the checkpoint is only scored, and nothing is learned.")
         else:
             chosen = variants.choose(args, plan, entry == data.built_in().get(plan.name), start, seeds[0], machine)
-            kinds = [(CleaveRun if each.cleaves else StoredRun, each) for each in chosen]
         samples = dataset.read(args, plan, entry, found, start)
         machine.say(*(dataset.describe(samples, plan) if args.check else dataset.summary(samples)))
         if args.check and found:
@@ -44,11 +44,10 @@ def conduct(args: Namespace, machine: Machine) -> None:
     folder, splits = args.out / plan.name, (samples.training, samples.validation)
     shared = identity.of_command(plan, samples.as_given[0], args.checkpoint, seeds[0].weights, machine.float32)
     common = dict[str, Any](data=samples, start=start, identity=shared, scored_on=identity.of_samples(splits[1]))
-    runs = [
-        kind(each.name, each.method, plan, recipe, *splits, machine=machine, variant=each, **common)
-        for recipe in seeds
-        for kind, each in kinds
-    ]
+    runs = []
+    for recipe, each in product(seeds, chosen):
+        kind = ScoringRun if only_scores else CleaveRun if each.cleaves else StoredRun
+        runs.append(kind(each.name, each.method, plan, recipe, *splits, machine=machine, variant=each, **common))
     with ExitStack() as locks:
         if machine.rank == 0:
             claim(folder, runs, args.redo, args.checkpoint, locks)

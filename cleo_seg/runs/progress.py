@@ -76,10 +76,8 @@ class Progress:
         recipe = self.crops.recipe
         pace = (time.perf_counter() - self.started) / (self.step - self.first_step)
         left = timedelta(seconds=round(pace * (self.state["steps"] - self.step)))
-        self.machine.say(
-            f"  epoch {self.state['epochs'] + 1}/{recipe.epochs}  step {self.step}  loss {losses.mean():.4f}  "
-            f"{recipe.batch_size / pace:.1f} images/s  {left} left"
-        )
+        where = f"epoch {self.state['epochs'] + 1}/{recipe.epochs}  step {self.step}"
+        self.machine.say(f"  {where}  loss {losses.mean():.4f}  {recipe.batch_size / pace:.1f} images/s  {left} left")
 
     def end_epoch(self) -> None:
         self.machine.share([*self.net.buffers(), *self.method.buffers()])  # batch norm's differ on a CPU

@@ -6,13 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn, optim
 
 from cleo_seg import cleo, files, predict
 from cleo_seg.data import Crops
-from cleo_seg.methods import Method
-from cleo_seg.model import DeepLab
 from cleo_seg.reading import dataset
 from cleo_seg.reports import report
 from cleo_seg.runs import identity
@@ -128,7 +125,7 @@ class StoredRun(cleo.Run):
     def about(self, task: int) -> dict[str, Any]:
         return super().about(task) | {"bits": self.data.bits, "seen": dataset.fingerprints(self.training, self.start)}
 
-    def epochs_left(self, net: DeepLab, method: Method, optimizer: torch.optim.Optimizer) -> range:
+    def epochs_left(self, net: nn.Module, method: nn.Module, optimizer: optim.Optimizer) -> range:
         return range(self.progress.resume(net, method, optimizer), self.recipe.epochs)
 
     def log(self, crops: Crops, iteration: int, loss: Tensor) -> None:

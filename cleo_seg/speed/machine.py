@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader
 from cleo_seg import cleo
 from cleo_seg.data import Crops, InputError
 from cleo_seg.errors import printable
-from cleo_seg.model import DeepLab
 from cleo_seg.speed import layers
 from cleo_seg.speed.cache import CachedCrops
 from cleo_seg.strips import InStrips
@@ -85,7 +84,7 @@ class Machine(cleo.Machine):
                 tensors = [tensor.pin_memory() for tensor in tensors]
             yield [tensor.to(self.device, non_blocking=True) for tensor in tensors]
 
-    def frozen(self, net: DeepLab) -> cleo.Network:
+    def frozen(self, net: nn.Module) -> cleo.Network:
         return self.autocast()(layers.freeze(copy.deepcopy(net), self.device, self.dtype))
 
     def student(self, net: Any, method: nn.Module) -> cleo.Network:

@@ -1,6 +1,5 @@
 """--add: a new class for any checkpoint, from a folder in which it is painted."""
 
-import itertools
 import re
 from argparse import Namespace
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from cleo_seg import cleave, errors, files
-from cleo_seg.cleave_method import lessons
+from cleo_seg.cleave_method.run import painted_cells
 from cleo_seg.data import BACKGROUND, PHOTO_TYPES, VOID, InputError, Table, Value, files_in, remainder
 from cleo_seg.errors import a_few
 from cleo_seg.predict import Segmenter
@@ -48,7 +47,7 @@ def add(args: Namespace, machine: Machine) -> None:
             machine.say(f"Surveying {len(unpainted)} photos")
             looks = (model.look(segmenter.prepare(path)[0].movedim(3, 1)) for path in unpainted)
             model.keep_survey(cleave.sample(logits, parts, photos=[len(unpainted)]) for logits, parts in looks)
-        found = model.learn(name, lessons.painted_cells(segmenter, samples, table), parents)
+        found = model.learn(name, painted_cells(segmenter, samples, table), parents)
     except ValueError as error:
         advice = ["--photos FOLDER gives a survey"] if "survey" in str(error) else []
         raise InputError(str(error), *advice) from None
@@ -103,7 +102,7 @@ def read_painted(
 
 def table_by_name(name: str, paths: dict[Value, list[str]], void: Sequence[Value], source: Path) -> Table:
     """`paths` are the names that each value goes by."""
-    names = list(dict.fromkeys(itertools.chain(*paths.values())))
+    names = list(dict.fromkeys(each for path in paths.values() for each in path))
     meant = [name] if name in names else [each for each in names if each.casefold() == name.casefold()]
     if len(meant) != 1:
         raise InputError(f"{source} gives {name!r} no value: its classes are {a_few(names, 30)}")
