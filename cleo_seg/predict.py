@@ -11,17 +11,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cleo_seg import cleo, data, files
-from cleo_seg.cleave import Cleave
+from cleo_seg import cleave, cleo, data, files, strips
 from cleo_seg.data import PHOTO_TYPES, Files, InputError, Plan, files_in, named
 from cleo_seg.errors import a_few, printable
-from cleo_seg.model import DeepLab
 from cleo_seg.reading import hierarchy, images
 from cleo_seg.reports import pictures
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed import layers
 from cleo_seg.speed.machine import Machine, cudnn_setting
-from cleo_seg.strips import label_in_tiles
 
 
 class Tapped(nn.Module):
@@ -29,7 +26,7 @@ class Tapped(nn.Module):
 
     LAYERS = [f"taps.{index}" for index in range(5)]
 
-    def __init__(self, net: DeepLab, machine: Machine) -> None:
+    def __init__(self, net: nn.Module, machine: Machine) -> None:
         super().__init__()
         self.net, self.machine = layers.freeze(net, machine.device, machine.dtype), machine
         self.taps = nn.ModuleList(nn.Identity() for _ in self.LAYERS)
@@ -53,7 +50,7 @@ class Segmenter:
         self.plan, self.recipe, self.bits = stored.plan, stored.recipe, stored.bits or 16
         net = stored.network()
         self.widths = net.widths
-        self.model = Cleave(Tapped(net, self.machine).eval(), stored.known, layers=Tapped.LAYERS)
+        self.model = cleave.Cleave(Tapped(net, self.machine).eval(), stored.known, layers=Tapped.LAYERS)
         if stored.cleave:
             self.model.recall(stored.cleave["memory"])
         self.model.to(self.machine.device)
@@ -80,7 +77,7 @@ class Segmenter:
         """Labels (B, *size) uint8 for photos (B, H, W, 3) uint8 at the network's scale."""
         logits, margins = self.model.coarse(batch.movedim(3, 1))
         each = zip(logits, *margins, strict=True)
-        return torch.stack([label_in_tiles(own, size, self.model.cuts, its_margins) for own, *its_margins in each])
+        return torch.stack([strips.label_in_tiles(own, size, self.model.cuts, others) for own, *others in each])
 
     def prepare(self, photo: Any) -> tuple[Tensor, tuple[int, int]]:
         """A photo as a batch (1, h, w, 3) at the network's scale, and its own height and width."""
@@ -98,7 +95,7 @@ def predictor(checkpoint: Checkpoint, machine: Machine) -> cleo.Predictor:
     if checkpoint.is_split:
         return Segmenter(checkpoint, machine).label
     net = machine.autocast()(layers.freeze(checkpoint.network(), machine.device, machine.dtype))
-    return lambda image, size: label_in_tiles(net(image)[-1][0], size)[None]
+    return lambda image, size: strips.label_in_tiles(net(image)[-1][0], size)[None]
 
 
 def is_several(photo: Any) -> bool:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from cleo_seg import methods
-from cleo_seg.cleave import Cut
+from cleo_seg import cleave, methods
 
 BUDGET = {"cpu": 2**20}  # logits in a strip that fits the cache. Elsewhere 64 times as many, for few kernel launches.
 SIDE = {"cpu": 240, "cuda": 1024}  # of a tile, for the same reasons
@@ -92,7 +91,7 @@ def tile(x: Tensor, size: Sequence[int], rows: slice, columns: slice) -> tuple[T
 
 
 def label_in_tiles(
-    logits: Tensor, size: Sequence[int], cuts: Sequence[Cut] = (), margins: Sequence[Tensor] = ()
+    logits: Tensor, size: Sequence[int], cuts: Sequence[cleave.Cut] = (), margins: Sequence[Tensor] = ()
 ) -> Tensor:
     """What `Cleave.forward` decides, as (H, W) uint8, from one photo's logits (K, h, w) and each cut's margins."""
     labels = torch.empty(tuple(size), dtype=torch.uint8, device=logits.device)

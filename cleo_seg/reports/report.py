@@ -165,28 +165,30 @@ def varied(samples: Sequence[Checked]) -> list[Checked]:
     return [samples[index] for index in sorted(chosen)]
 
 
-def evolution(folder: Path, stored: dict[int, Path], photos: Sequence[Checked], plan: Plan, machine: Machine) -> None:
-    """The supplement's Figure 4: three photos, with truth and prediction after each task that is `stored`."""
-    samples, colours, shown = varied(photos), pictures.palette(plan), set()
-    if not samples:
-        return
+def guesses(run: cleo.Run, predictor: cleo.Predictor) -> Iterator[np.ndarray]:
+    """A model's labels for the photos of evolution.png."""
+    for sample in varied(run.validation):
+        photo, truth = Scaled([sample], run.plan.scoring_labels(0), run.recipe)[0]
+        yield predictor(torch.from_numpy(photo)[None].to(run.machine.device), truth.shape)[0].cpu().numpy()
+
+
+def evolution(run: cleo.Run, by_task: dict[int, list[np.ndarray]]) -> Image.Image:
+    """The supplement's Figure 4: three photos, with truth and prediction after each task that has its `guesses`."""
+    plan, samples, colours, shown = run.plan, varied(run.validation), pictures.palette(run.plan), set()
     rows: list[list[tuple[str, Image.Image] | None]] = [[None] for _ in range(2 * len(samples))]
-    for column in np.unique(np.linspace(0, len(stored) - 1, MAX_COLUMNS).round().astype(int)):
-        task = list(stored)[column]
-        checkpoint = Checkpoint.load(stored[task])
-        label = predict.predictor(checkpoint, machine)
-        for sample, upper, lower in zip(samples, rows[::2], rows[1::2], strict=True):
-            photo, truth = Scaled([sample], plan.scoring_labels(task), checkpoint.recipe)[0]
+    for column in np.unique(np.linspace(0, len(by_task) - 1, MAX_COLUMNS).round().astype(int)):
+        task = sorted(by_task)[column]
+        for sample, guess, upper, lower in zip(samples, by_task[task], rows[::2], rows[1::2], strict=True):
+            photo, truth = Scaled([sample], plan.scoring_labels(task), run.recipe)[0]
             truth[truth == UNLABELLED] = VOID
-            guess = label(torch.from_numpy(photo)[None].to(machine.device), truth.shape)[0].cpu().numpy()
             upper[0] = "photo", Image.fromarray(photo)
-            for row, title, labels in ((upper, "truth", truth), (lower, folder.name, guess)):
+            for row, title, labels in ((upper, "truth", truth), (lower, run.name, guess)):
                 row.append((f"task {task}: {title}", pictures.paint(labels, colours)))
                 shown.update(np.unique(labels).tolist())
     channels = plan.channels(plan.last)
     titles = {channels.index(name): title for name, title in plan.titles().items()} | {VOID: "void"}
     legend = {value: title for value, title in titles.items() if value in shown}
-    pictures.save(pictures.with_legend(pictures.grid(rows), legend, colours), folder / "evolution.png")
+    return pictures.with_legend(pictures.grid(rows), legend, colours)
 
 
 def miou(results: dict[str, Seeds], plan: Plan) -> Image.Image:

@@ -170,8 +170,7 @@ def short_of_memory(folder: Path, run: StoredRun) -> Iterator[None]:
             raise
         (folder / ".out-of-memory").touch()
         smaller = max(run.recipe.batch_size // 2, 2 * run.machine.processes)
+        advice = "free some, or start anew with a smaller --crop or --backbone. Finished tasks are kept"
         if smaller < run.recipe.batch_size:
             advice = f"run it again with --batch-size {smaller} and no --redo, which keeps the finished tasks"
-        else:
-            advice = "free some, or start anew with a smaller --crop or --backbone. Finished tasks are kept"
         raise InputError(f"{run.name} ran out of memory: {advice}") from None

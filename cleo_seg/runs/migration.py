@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from cleo_seg import cleave, files
+from cleo_seg import cleave, cleo, files
 from cleo_seg.cleave_method import subtraction
-from cleo_seg.cleo import FORMAT
 from cleo_seg.data import InputError, Plan
 from cleo_seg.reading.scan import Checked
 from cleo_seg.runs import identity
@@ -75,7 +74,7 @@ def sums_for(sums: dict[str, Any], photos: list[str]) -> dict[str, Any]:
 def upgrade_folder(folder: Path, splits: list[list[Checked]]) -> None:
     """Earlier formats spread a run's identity over the run.json of its folder and of those above."""
     top = files.read_record(folder / "run.json")
-    if top.get("format", FORMAT) >= FORMAT:
+    if top.get("format", cleo.FORMAT) >= cleo.FORMAT:
         return
     if "data" in top:  # format 1 has one fingerprint for both splits, and its scores do not name theirs
         same = top.pop("data") == files.digest([[sample.digests for sample in split] for split in splits])
@@ -86,9 +85,9 @@ def upgrade_folder(folder: Path, splits: list[list[Checked]]) -> None:
         files.write_json(folder / "run.json", top := top | {"training": identity.of_samples(splits[0])})
     for path in (*folder.glob("*/run.json"), *folder.glob("*/*/run.json")):
         above = files.read_record(path.parents[1] / "run.json")
-        files.write_json(path, above | files.read_record(path) | {"format": FORMAT})
+        files.write_json(path, above | files.read_record(path) | {"format": cleo.FORMAT})
     for path in folder.glob("rcil/progress0.pt"):  # format 1's place for it
         path.replace(folder / "shared-rcil.pt")
     for path in folder.glob("**/shared*.pt"):
         files.save(path, files.load(path) | {"origin": files.read_record(path.with_name("run.json"))})
-    files.write_json(folder / "run.json", top | {"format": FORMAT})
+    files.write_json(folder / "run.json", top | {"format": cleo.FORMAT})

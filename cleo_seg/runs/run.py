@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn, optim
 from cleo_seg import cleo, files, predict
 from cleo_seg.data import Crops
 from cleo_seg.reading import dataset
-from cleo_seg.reports import report
+from cleo_seg.reports import pictures, report
 from cleo_seg.runs import identity
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.identity import Identity
@@ -30,6 +30,7 @@ class StoredRun(cleo.Run):
     scored_on: str  # the validation split's fingerprint
     latest: Any = None  # the checkpoint of the task at hand
     progress: Any = None  # while a task trains
+    guesses: dict[int, Any] = field(default_factory=dict)  # for evolution.png, by task
     trains_from_checkpoint = True
 
     def __post_init__(self) -> None:
@@ -136,7 +137,10 @@ class StoredRun(cleo.Run):
     # Scores
 
     def predictor(self) -> cleo.Predictor:
-        return predict.predictor(self.latest, self.machine)
+        """While it is at hand, it also labels the photos of evolution.png."""
+        predictor = predict.predictor(self.latest, self.machine)
+        self.guesses[self.latest.plan.last] = list(report.guesses(self, predictor))
+        return predictor
 
     def record(self, scores: cleo.Scores) -> None:
         task, owned, painted = scores["task"], self.plan.owned(scores["task"]), set(self.plan.values.values())
@@ -156,19 +160,23 @@ class StoredRun(cleo.Run):
         self.machine.say(f"{self.name}, {cleo.in_brief(scores)}")
 
     def finish(self) -> None:
-        self.latest = None
         if (self.folder / "results.json").exists():
             self.machine.say(f"{self.name} was finished before, so nothing ran. --redo starts it again")
         elif self.machine.rank == 0:
             self.write_results()
+        self.latest, self.guesses = None, {}
         self.machine.wait()
 
     def write_results(self) -> None:
         self.scores = [each for task in self.tasks if (each := self.scores_of(task))]
         if len(self.scores) < len(self.tasks):
             self.machine.say(f"{self.name}: tasks whose checkpoint was deleted have no scores on this validation split")
-        stored = {task: self.path(task) for task in self.tasks if self.path(task).exists()}
-        report.evolution(self.folder, stored, self.validation, self.plan, self.machine)
+        for task in self.tasks:
+            if task not in self.guesses and self.path(task).exists():  # scored before the run was stopped
+                predictor = predict.predictor(Checkpoint.load(self.path(task)), self.machine)
+                self.guesses[task] = list(report.guesses(self, predictor))
+        if self.validation:
+            pictures.save(report.evolution(self, self.guesses), self.folder / "evolution.png")
         only_scored = isinstance(self, ScoringRun)
         if not (self.folder / "log.csv").exists() and not only_scored:
             files.write_csv(self.folder / "log.csv", [LOG_HEADER])

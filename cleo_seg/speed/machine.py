@@ -17,12 +17,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from cleo_seg import cleo
+from cleo_seg import cleo, strips
 from cleo_seg.data import Crops, InputError
 from cleo_seg.errors import printable
 from cleo_seg.speed import layers
 from cleo_seg.speed.cache import CachedCrops
-from cleo_seg.strips import InStrips
 
 
 class Machine(cleo.Machine):
@@ -96,8 +95,8 @@ class Machine(cleo.Machine):
             net = nn.parallel.DistributedDataParallel(net, device_ids=[self.device] if self.cuda else None)
         return self.autocast()(net)
 
-    def shortcuts(self) -> InStrips:
-        return InStrips()
+    def shortcuts(self) -> strips.InStrips:
+        return strips.InStrips()
 
     def backward(self, loss: Tensor, method: nn.Module, share: float) -> Tensor:
         """Gradients are averaged over the processes: the network's by torch, and the method's here."""
