@@ -6,8 +6,9 @@ BIN = .venv/bin
 demo: .venv/installed
 	$(BIN)/python cleo.py --exp demo --method finetune moon cleave
 
+# Huge pages spare the tests many page faults.
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .

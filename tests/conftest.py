@@ -21,6 +21,7 @@ from cleo_seg import cleo
 from cleo_seg.reading import layouts, scan
 
 gc.freeze()  # or each collection would go through all that torch has imported
+gc.set_threshold(50_000)  # exporting makes millions of small objects
 
 ROOT = Path(__file__).parents[1]
 TINY = "--backbone resnet18 --weights none --epochs 1 --batch-size 4 --crop 32 --device cpu".split()

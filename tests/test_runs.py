@@ -210,7 +210,7 @@ def test_bad_flags_get_one_line(farm, tmp_path, monkeypatch, flags, named):
 
 
 def test_the_script_itself(tmp_path):
-    helped = shell(ROOT / "cleo.py", "--help", cwd=tmp_path).stdout
+    helped = run("--help").out
     assert all(name in helped for name in NAMES)
     done = shell(ROOT / "cleo.py", "--exp", "demo", "--method", "joint", "--epochs", 1, "--crop", 16, cwd=tmp_path)
     assert re.search(r"loss [\d.]+ +[\d.]+ images/s +\S+ left", done.stdout), done.stderr
@@ -346,18 +346,17 @@ def test_two_processes(trained, tmp_path):
     assert results(tmp_path / "again", "rcil")["all"] == pytest.approx(results(tmp_path, "rcil")["all"], abs=0.05)
 
 
-def test_thresholds_and_sums_cover_all_processes(trained, tmp_path):
+def test_thresholds_and_sums_cover_all_processes(trained, tmp_path, monkeypatch):
     """From one checkpoint, passes without training give the same in two processes as in one."""
     start = trained.out / "farm/cleave/task0.pt"
     flags = ["--float32", "--lr", 0, 0, "--checkpoint", start, "--method", "plop", "cleave"]
-    (tmp_path / "spy.py").write_text(
-        "from cleo_seg import cleo, methods\n"
-        "real = methods.plop_thresholds\n"
-        "methods.plop_thresholds = lambda counts: [print('counted', int(counts.sum())), real(counts)][1]\n"
-        "cleo.main()"
-    )
-    arguments = [tmp_path / "spy.py", "--exp", "farm", "--data", trained.data, *TINY, *flags, "--out"]
-    printed = [shell(*arguments, tmp_path / "one").stdout, torchrun(*arguments, tmp_path / "two").stdout]
+    # One write a line, or the two processes' lines would mix.
+    spy = r"lambda counts, real=methods.plop_thresholds: print(end=f'counted {counts.sum()}\n') or real(counts)"
+    program = f"from cleo_seg import cleo, methods\nmethods.plop_thresholds = {spy}\ncleo.main()"
+    (tmp_path / "spy.py").write_text(program)
+    arguments = [tmp_path / "spy.py", "--exp", "farm", "--data", trained.data, *TINY, *flags, "--out", tmp_path / "two"]
+    monkeypatch.setattr(methods, "plop_thresholds", eval(spy))
+    printed = [learn(trained.data, tmp_path / "one", *flags), torchrun(*arguments).stdout]
     one, two = (set(re.findall(r"counted (\d+)", text)) for text in printed)
     assert one == two and len(one) == 2
     one, two = (stored(tmp_path / out / "farm/cleave/task2.pt")["cleave"]["sums"]["totals"] for out in ("one", "two"))

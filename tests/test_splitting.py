@@ -20,6 +20,8 @@ from cleo_seg.speed.machine import Machine
 
 from conftest import FARM, blocks, make_farm, results, run, same, save, stored
 
+pytestmark = pytest.mark.xdist_group("world")  # so that one worker alone trains it
+
 TREE = FARM["classes"] | {"vehicle": {"motor": {"car": 3, "bus": 4}, "bicycle": 5}}
 RECIPE = {"backbone": "resnet18", "weights": "none", "epochs": 40, "batch_size": 6, "crop": 80, "lr": [0.05, 0.05]}
 SIDE = 32  # of a block: two of the network's cells. At one, it cannot learn the classes.
