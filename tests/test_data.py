@@ -91,10 +91,11 @@ def test_photo_modes_upper_case_and_stray_files(tmp_path, photo, expected):
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png"])
-def test_own_photos_are_turned_upright(tmp_path, suffix):
+@pytest.mark.parametrize(("tag", "stored"), [(0, PHOTO), (2, PHOTO[:, ::-1]), (6, np.rot90(PHOTO))])
+def test_own_photos_are_turned_upright(tmp_path, suffix, tag, stored):
     exif = Image.Exif()
-    exif[274] = 6
-    save(tmp_path / f"train/images/a{suffix}", np.rot90(PHOTO), exif=exif, quality=100, subsampling=0)
+    exif[274] = tag
+    save(tmp_path / f"train/images/a{suffix}", stored, exif=exif, quality=100, subsampling=0)
     save(tmp_path / "train/masks/a.png", MASK)
     assert np.abs(read(tmp_path)[0].astype(int) - PHOTO).mean() < 2
 

@@ -234,6 +234,13 @@ def test_gradient_by_taps_is_the_convolutions(side, rate):
     close(*((y, *torch.autograd.grad(y, inputs, upstream)) for y in (ours, theirs)))
 
 
+def test_a_fast_convolution_is_still_one_and_heeds_a_bias():
+    conv, x = torch.nn.Conv2d(3, 2, 1, bias=False).bfloat16(), torch.zeros(1, 3, 4, 4).bfloat16()
+    layers.speed_up(conv)
+    conv.bias = torch.nn.Parameter(torch.ones(2).bfloat16())
+    assert type(conv) is layers.TapConv and isinstance(conv, torch.nn.Conv2d) and (conv(x) == 1).all()
+
+
 def test_head_is_torchvisions():
     net, theirs, x = (
         model.DeepLab("resnet18", 3).eval(),

@@ -82,6 +82,13 @@ def test_voc_with_augmented_labels_never_trains_on_validation(tmp_path):
     assert "3 training images" in printed and "SegmentationClassAug" in printed
 
 
+def test_a_papers_dataset_is_read_past_previews_and_looping_links(tmp_path):
+    mask, _ = official_tree(tmp_path, "voc")
+    save(tmp_path / "VOCdevkit/VOC2012/SegmentationClass/val0.jpg", mask)
+    (tmp_path / "VOCdevkit/VOC2012/JPEGImages/all").symlink_to(".")
+    assert "No problems found" in run("--exp", "voc_ex1", "--data", tmp_path, "--check").out
+
+
 def test_voc_finds_augmented_labels_beside_the_devkit_and_trains_as_the_baselines_do(tmp_path):
     official_tree(tmp_path, "voc")
     photo, sheep_alone = blocks([0, 17], 0, (10, 13), 4)
@@ -301,6 +308,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, monkeypa
     assert [run(*flags, tmp_path / "broken").status for _ in range(4)] == [130, 130, 130, 0]
     assert len(saves) == 9  # six, and the three that died: no finished epoch was redone
     assert same(*(learned(tmp_path / out / "farm" / name / "task1.pt") for out in ("whole", "broken")))
+    assert len({(tmp_path / out / "farm" / name / "evolution.png").read_bytes() for out in ("whole", "broken")}) == 1
 
 
 def test_what_is_there_is_neither_redone_nor_mixed_up(farm, tmp_path):

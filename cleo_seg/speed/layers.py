@@ -72,7 +72,7 @@ class TapConv(nn.Conv2d):
         return square and usual and (side == 1 or (side == 3 and rate > 2))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and x.dtype == torch.bfloat16:
+        if x.is_cpu and x.dtype == torch.bfloat16 and self.bias is None:  # folding a norm in gives it one
             return GradientByTaps.apply(x, self.weight.to(x.dtype), self.padding, self.dilation)
         return super().forward(x)
 

@@ -1,11 +1,12 @@
 """--export: a checkpoint as one file that runs without this package, at any batch and image size."""
 
-import contextlib
 import importlib.util
+import io
 import json
 import logging
 import warnings
 from argparse import Namespace
+from contextlib import redirect_stdout
 
 import torch
 
@@ -30,7 +31,7 @@ def export(args: Namespace, _: Machine) -> None:
     example, classes = (torch.rand(2, 3, 97, 131),), json.dumps(segmenter.classes)
     sizes = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None), files.replacing(path) as file:
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), files.replacing(path) as file:
         program = torch.export.export(segmenter.model, example, dynamic_shapes=sizes)
         if kind == ".pt2":
             torch.export.save(program, file, extra_files={"classes.json": classes})
