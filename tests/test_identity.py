@@ -133,6 +133,12 @@ def test_comments_other_methods_and_random_parameters_do_not():
     assert code_of(f"# a remark\n\ndef another(step): return 1{PROGRAM}") == code_of(PROGRAM)
 
 
+def test_looking_at_a_partial_does_not():
+    loss = partial(methods.moon_loss, weight=3)
+    before = identity.of_code(loss)
+    assert vars(loss) == {} and identity.of_code(loss) == before
+
+
 def test_seeds_from_a_checkpoint_must_share_their_settings(trained, tmp_path):
     flags = ["--method", "finetune", "--checkpoint", trained.out / "farm/finetune/task1.pt"]
     learn(trained.data, tmp_path, *flags, "--seed", 0, 1)

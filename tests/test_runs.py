@@ -219,7 +219,8 @@ def test_bad_flags_get_one_line(farm, tmp_path, monkeypatch, flags, named):
 def test_the_script_itself(tmp_path):
     helped = run("--help").out
     assert all(name in helped for name in NAMES)
-    done = shell(ROOT / "cleo.py", "--exp", "demo", "--method", "joint", "--epochs", 1, "--crop", 16, cwd=tmp_path)
+    flags = "--exp demo --method joint --epochs 1 --crop 16 --batch-size 40".split()
+    done = shell(ROOT / "cleo.py", *flags, cwd=tmp_path)
     assert re.search(r"loss [\d.]+ +[\d.]+ images/s +\S+ left", done.stdout), done.stderr
     assert all(results(tmp_path / "runs", "joint", "demo")["tasks"][0]["pixels"].values())
 

@@ -170,9 +170,8 @@ def photos_beside_masks(listing: list[tuple[str, Path]], problems: list[str]) ->
 
 
 def read_class_list(folders: list[Path], found: Found) -> None:
-    paths = [
-        path for folder in folders for name, path in files_in(folder, False) if name.lower() in classlists.FILE_NAMES
-    ]
+    listing = (file for folder in folders for file in files_in(folder, deep=False))
+    paths = [path for name, path in listing if name.lower() in classlists.FILE_NAMES]
     pairs = found.splits["train"] + found.splits["val"]
     if paths and pairs:
         with images.opened(pairs[0].mask) as mask:

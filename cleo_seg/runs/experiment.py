@@ -17,7 +17,6 @@ from cleo_seg.reading import dataset
 from cleo_seg.reports import report
 from cleo_seg.runs import identity, migration, variants
 from cleo_seg.runs.checkpoints import Checkpoint
-from cleo_seg.runs.identity import Identity
 from cleo_seg.runs.run import ScoringRun, StoredRun
 from cleo_seg.speed.machine import Machine
 
@@ -109,7 +108,7 @@ def home_of(run: StoredRun, folder: Path, seeds: dict[str, int | None], several:
     return own if own.exists() or (seed not in seeds.values() and (seeds or several)) else folder
 
 
-def binding(run: StoredRun, place: Path, record: Identity) -> Identity:
+def binding(run: StoredRun, place: Path, record: identity.Identity) -> identity.Identity:
     """The part of another run's identity that this one must match, for one report to show both."""
     if place.name == run.name:  # its seeds are averaged
         return {key: value for key, value in record.items() if key != "seed"}
@@ -118,7 +117,7 @@ def binding(run: StoredRun, place: Path, record: Identity) -> Identity:
     return {key: value for key, value in record.items() if key in ("hierarchy", "training", "score")}
 
 
-def keep_batch_size(run: StoredRun, records: dict[Path, Identity]) -> None:
+def keep_batch_size(run: StoredRun, records: dict[Path, identity.Identity]) -> None:
     """After memory has run out, a smaller batch is still the same run. Each task's scores say which it had."""
     sizes = [binding(run, place, record).get("batch_size", 0) for place, record in records.items()]
     run.identity["batch_size"] = max([run.identity["batch_size"], *sizes])

@@ -68,8 +68,10 @@ def of_code(*things: Any) -> str:
 def parts(thing: Any) -> Any:
     """What an object is made of."""
     match thing:
-        case list() | partial() | MethodType() | property():
+        case list() | MethodType() | property():
             return tuple(gc.get_referents(thing))
+        case partial():
+            return thing.func, thing.args, thing.keywords
         case dict():
             return tuple(thing.items())
         case set() | frozenset():
