@@ -66,7 +66,7 @@ def side(ours: bool, case: str, args: argparse.Namespace, folder: Path, pipe: An
 def fastest_possible(case: str, args: argparse.Namespace, machine: Machine) -> float:
     """Seconds for a step's convolutions, were all of them to run as fast as a large, well-shaped one."""
     with machine.autocast(), FlopCounterMode(display=False) as counter:
-        net, images = model.DeepLab(args.backbone, 14), torch.zeros(args.batch_size, args.crop, args.crop, 3)
+        net, images = model.DeepLab(args.backbone, 14), torch.zeros(2, args.crop, args.crop, 3)
         net(images)  # the teacher
         if case.startswith("rcil"):
             net.add_branches()
@@ -77,7 +77,8 @@ def fastest_possible(case: str, args: argparse.Namespace, machine: Machine) -> f
         for shape in ((4 * args.batch_size, 256, 50, 50), (256, 256, 3, 3))
     )
     best = min(waits.timed(lambda: F.conv2d(x, weight)) for _ in range(20))
-    return counter.get_total_flops() * best / (2 * len(x) * 48 * 48 * weight.numel())
+    operations = counter.get_total_flops() * args.batch_size / len(images)
+    return operations * best / (2 * len(x) * 48 * 48 * weight.numel())
 
 
 def compare(case: str, args: argparse.Namespace, machine: Machine) -> str:
@@ -100,7 +101,7 @@ def compare(case: str, args: argparse.Namespace, machine: Machine) -> str:
     slow, fast = (statistics.median(seconds for seconds, _ in reading[1:]) for reading in readings)  # 0 warms up
     large, small = (reading[-1][1] / 2**20 for reading in readings)
     limit = fastest_possible(case, args, machine)
-    return f"| {case} | {slow:.2f} | {fast:.2f} | {slow / fast:.2f} | {limit / fast:.0%} | {large:.0f} | {small:.0f} |"
+    return f"| {case} | {slow:.3f} | {fast:.3f} | {slow / fast:.2f} | {limit / fast:.0%} | {large:.0f} | {small:.0f} |"
 
 
 def main() -> None:
