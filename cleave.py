@@ -104,13 +104,13 @@ class Cells(NamedTuple):
     apart: Tensor  # whether it is too far from all paint to be just an object's rim
     company: Tensor  # the share of its photo that the network calls the same
 
-    def where(self, chosen: Tensor) -> "Cells":
+    def where(self, chosen: Tensor) -> Cells:
         return Cells(*(column[chosen] for column in self))
 
     def features(self) -> Tensor:
         return self.x.float() / 127
 
-    def of_class(self, value: int) -> "Cells":
+    def of_class(self, value: int) -> Cells:
         """One class's lesson, from masks with several. The other classes are no rims of it."""
         other = (self.paint != value) & (self.paint != 0)
         return self._replace(paint=(self.paint == value).long(), apart=self.apart | other)
@@ -124,7 +124,7 @@ class Cells(NamedTuple):
         by_chance = shares(self.label.bincount(self.pixels)).square().sum()
         return float((shares(self.pixels) @ self.company - by_chance) / (1 - by_chance + 1e-3))
 
-    def thinned(self, most: int) -> "Cells":
+    def thinned(self, most: int) -> Cells:
         """At most `most` cells, which stand for the same pixels. Common kinds of cell give way to rare ones."""
         if len(self.x) <= most:
             return self
@@ -494,7 +494,7 @@ class Cleave(nn.Module):
     def device(self) -> torch.device:
         return next(iter([*self.parameters(), *self.buffers(), torch.zeros(0)])).device
 
-    def train(self, mode: bool = True) -> "Cleave":
+    def train(self, mode: bool = True) -> Cleave:
         """There is nothing to train, and the network's mode is its owner's."""
         return self
 
@@ -544,7 +544,7 @@ class Cleave(nn.Module):
 
     def look(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The network's logits (B, K, h, w), and the features."""
-        if not self.layers and not isinstance(self.net, torch.jit.ScriptModule):
+        if not self.layers:
             with self.watching([name for name, _ in self.net.named_modules() if name], lambda x: x.shape) as shapes:
                 self.logits(images)
             self.layers = pick_layers(shapes, images.shape[2:], self.known)

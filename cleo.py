@@ -39,16 +39,16 @@ else:  # the same three files, under the names by which the package knows them
 
 FORMAT = 3  # of the files that a run writes
 
-Network = Callable[[Tensor], list[Tensor]]  # from images (B, H, W, 3) to the six maps
-Predictor = Callable[[Tensor, Sequence[int]], Tensor]  # from images and a size to labels (B, *size)
-Scores = dict[str, Any]  # after a task: its number, and each class's "iou" and true "pixels"
-Results = dict[str, Any]  # of a run, as in results.json
+type Network = Callable[[Tensor], list[Tensor]]  # from images (B, H, W, 3) to the six maps
+type Predictor = Callable[[Tensor, Sequence[int]], Tensor]  # from images and a size to labels (B, *size)
+type Scores = dict[str, Any]  # after a task: its number, and each class's "iou" and true "pixels"
+type Results = dict[str, Any]  # of a run, as in results.json
 
 
 # The protocol
 
 
-def follow_protocol(run: "Run") -> None:
+def follow_protocol(run: Run) -> None:
     """Take one method through its tasks: choose the images, learn, score."""
     for task in run.tasks_left():
         afresh = task == 0 or isinstance(run.method, methods.Joint)
@@ -58,7 +58,7 @@ def follow_protocol(run: "Run") -> None:
     run.finish()
 
 
-def learn(run: "Run", crops: data.Crops, net: model.DeepLab | None) -> model.DeepLab:
+def learn(run: Run, crops: data.Crops, net: model.DeepLab | None) -> model.DeepLab:
     """The network after a task. Without one from before, all classes so far are learned at once."""
     recipe, method, machine = run.recipe, run.method, run.machine
     parent = torch.tensor(run.plan.parents(crops.task))
@@ -86,7 +86,7 @@ def learn(run: "Run", crops: data.Crops, net: model.DeepLab | None) -> model.Dee
 
 
 def train(
-    run: "Run", crops: data.Crops, net: model.DeepLab, teacher: Network | None, method: methods.Method, rate: float
+    run: Run, crops: data.Crops, net: model.DeepLab, teacher: Network | None, method: methods.Method, rate: float
 ) -> model.DeepLab:
     recipe, machine = run.recipe, run.machine
     options = run.options if method is run.method else {}  # a first task is the same for all methods
@@ -117,7 +117,7 @@ def reseed(*parts: object) -> None:
     torch.manual_seed(random.Random(str(parts)).getrandbits(63))
 
 
-def score(run: "Run", task: int) -> Scores:
+def score(run: Run, task: int) -> Scores:
     """Over the whole validation split. A class without pixels in it has no IoU."""
     machine, predict, names = run.machine, run.predictor(), run.plan.channels(task)
     wholes = data.Wholes(run.validation, run.plan.scoring_labels(task), run.recipe)
@@ -193,7 +193,7 @@ class Machine:
 
 def cores() -> int:
     """Those that this process may use, within a container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = os.process_cpu_count() or 1
     with suppress(OSError, ValueError):  # no container, or "max"
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return min(count, math.ceil(quota / period))
@@ -356,8 +356,8 @@ def published_table(plan: data.Plan, results: dict[str, list[Results]], publishe
         rows.append([f"{name}, published", *map(cell, theirs)])
         if name in results:
             ours = [[*each["by_task_paper"], each["all_paper"]] for each in results[name]]
-            rows.append([f"{name}, measured", *across(ours)])
-            rows.append([f"{name}, difference", *map(difference, map(mean, zip(*ours, strict=True)), theirs)])
+            gaps = map(difference, map(mean, zip(*ours, strict=True)), theirs, strict=True)
+            rows += [f"{name}, measured", *across(ours)], [f"{name}, difference", *gaps]
     note = (
         "Published: the supplement's Table 1, or means of its Table 3. All rows average in the paper's way.\n"
         "The supplement gives no training recipe, so a difference may lie in that."

@@ -16,7 +16,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -36,14 +36,13 @@ PHOTO_TYPES = (
 )
 LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 
-Value = int | str  # what a mask holds: a number or "#rrggbb"
-Table = dict[Value, int]  # mask value -> label
-Size = tuple[int, int]  # width, height
-Box = tuple[float, float, float, float]  # left, top, right, bottom
-Images = tuple[Image.Image, Image.Image]  # a photo and its mask
-Files = dict[str, Path]  # by name: the path inside their folder, less the ending
-Pairs = list[tuple[Path, Path]]  # photos with their masks
-AnySample = TypeVar("AnySample", bound="Sample")
+type Value = int | str  # what a mask holds: a number or "#rrggbb"
+type Table = dict[Value, int]  # mask value -> label
+type Size = tuple[int, int]  # width, height
+type Box = tuple[float, float, float, float]  # left, top, right, bottom
+type Images = tuple[Image.Image, Image.Image]  # a photo and its mask
+type Files = dict[str, Path]  # by name: the path inside their folder, less the ending
+type Pairs = list[tuple[Path, Path]]  # photos with their masks
 
 
 class InputError(Exception):
@@ -111,7 +110,7 @@ class Plan:
         self.leaves = [name for name in self.paths if name not in inner]
 
     @classmethod
-    def from_tree(cls, name: str, tree: dict[str, Any], tasks: list[list[str]], **rest: Any) -> "Plan":
+    def from_tree(cls, name: str, tree: dict[str, Any], tasks: list[list[str]], **rest: Any) -> Plan:
         paths = {path[-1]: path for path, _ in walk(tree)}
         values = {value: path[-1] for path, values in walk(tree) for value in values}
         return cls(name, tasks, paths, values, **rest)
@@ -179,7 +178,7 @@ class Plan:
             for value, label in self.scoring_labels(task).items()
         }
 
-    def images_for(self, task: int, samples: list[AnySample], afresh: bool = False) -> list[AnySample]:
+    def images_for[S: Sample](self, task: int, samples: list[S], afresh: bool = False) -> list[S]:
         """The overlapped protocol: a task trains on the images that hold a pixel of its new classes.
 
         On own data, an image without one still teaches: at the start, what background is, and among photos
@@ -331,7 +330,7 @@ class Sample:
     pixels: dict[Value, int]  # how many of each mask value
 
     @staticmethod
-    def open(photo: Path, mask: Path) -> "Sample":
+    def open(photo: Path, mask: Path) -> Sample:
         with Image.open(photo) as picture, Image.open(mask) as image:
             if image.size != picture.size or len(image.getbands()) > 1:
                 raise InputError(f"{mask} is not a grey or palette image of its photo's size: restore the original")

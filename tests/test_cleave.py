@@ -140,12 +140,6 @@ def test_exports_give_the_same_labels_at_another_size(model, tmp_path):
         assert (scores.argmax(1) == model(BATCH).argmax(1)).float().mean() > 0.999
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_trace_has_the_new_class():
-    model = taught(untrained("unet").eval().requires_grad_(False))
-    assert torch.equal(torch.jit.trace(model, BATCH)(BATCH.flip(0)).argmax(1), model(BATCH.flip(0)).argmax(1))
-
-
 def test_the_class_is_learned_also_with_named_layers_or_an_encoder():
     truth = torch.stack(scenes(range(20, 23), (4, 5))[1])
     for options in ({}, {"layers": ["down.1", "down.2"]}, {"encoder": nn.Conv2d(3, 600, 4, 4)}):

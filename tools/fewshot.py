@@ -32,7 +32,7 @@ from cleo_seg.speed.machine import Machine
 
 import waits
 
-Trial = tuple[str, int, int]  # the row, the draw and the class
+type Trial = tuple[str, int, int]  # the row, the draw and the class
 
 
 class Dino(nn.Module):

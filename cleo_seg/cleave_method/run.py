@@ -21,7 +21,7 @@ from cleo_seg.runs.run import StoredRun
 
 DRAWS = 40_000  # pixels to take the covariance from, but from 128 to 1024 a photo
 LATTICE = 24  # a photo's labels are remembered at this many points a side, to check what is subtracted
-Split = tuple[dict[str, Any], int]  # Cleave's state after a task, and how many images that took
+type Split = tuple[dict[str, Any], int]  # Cleave's state after a task, and how many images that took
 
 
 class CleaveRun(StoredRun):

@@ -23,7 +23,7 @@ class ClassList:
         void = [self.values[IGNORE]] if IGNORE in self.values else []
         return {"classes": classes, "ignore": void, "experiments": {experiment: [list(classes)]}}
 
-    def matched_to(self, plan: Plan) -> "ClassList":
+    def matched_to(self, plan: Plan) -> ClassList:
         """This list, unless the hierarchy contradicts it. Names without numbers take the hierarchy's."""
         own = {leaf: value for value, leaf in reversed(plan.values.items())}
         if plan.ignore:
@@ -78,7 +78,7 @@ def read(path: Path, grey_masks: bool) -> ClassList:
                 name, colour, *_ = line.rsplit(":", 3)
                 red, green, blue = map(int, colour.split(","))
                 rows.append((name, len(rows) if grey_masks else "#" + bytes((red, green, blue)).hex()))
-        except (ValueError, InputError):
+        except ValueError, InputError:
             example = "1, bus" if path.suffix.lower() == ".csv" else "bus:250,50,83::"
             raise InputError(f"line {number} of {path} is {line!r:.60}: expected the likes of {example!r}") from None
     values = {hierarchy.parse_name(name): value for name, value in rows}

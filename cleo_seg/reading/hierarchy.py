@@ -17,7 +17,7 @@ MAX_CLASSES, MAX_DEPTH, MAX_BYTES = 254, 32, 2**20
 KEYS = ("classes", "experiments", "ignore", "unlabelled", "recipe", "layout", "published")
 NOTES = ("note", "notes", "comment", "description", "name", "source", "$schema")  # keys that plainly set nothing
 EXAMPLE = '{"classes": {"background": 0, "bus": 1}, "experiments": {"mine": [["background", "bus"]]}}'
-Entry = dict[str, Any]  # a hierarchy file's content
+type Entry = dict[str, Any]  # a hierarchy file's content
 CHOICES = {"backbone": cleo.BACKBONES, "scale": ("native", "fit"), "score": ("whole", "center")}
 RANGES = {"epochs": (1, 100_000), "batch_size": (2, 100_000), "crop": (16, 4096), "seed": (0, 2**53)}
 
@@ -141,7 +141,7 @@ def check_published(entry: Entry, plan: Plan) -> None:
             str(cleo.published_table(plan, {}, {name: figures}))
             for _, iou in zip(plan.tasks, figures.get("iou", [{}] * len(plan.tasks)), strict=True):
                 list(map(cleo.cell, iou.values()))
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except AttributeError, LookupError, TypeError, ValueError:
         example = '{"EXPERIMENT": {"METHOD": {"by_task_paper": [a number for each task], "all_paper": 39.3}}}'
         raise InputError(f'"published" must look like {example}') from None
 

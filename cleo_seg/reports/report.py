@@ -24,7 +24,7 @@ MAX_PHOTOS = 100  # on which an old and a new model are compared
 MAX_COLUMNS = 12  # tasks in evolution.png
 OKABE_ITO = ["#d55e00", "#000000", "#e69f00", "#cc79a7", "#56b4e9", "#0072b2", "#009e73", "#777777"]
 COLOURS = [*OKABE_ITO, "#882255", "#999933", "#44aa99", "#332288"]
-Seeds = list[Results]  # one method's, for each seed
+type Seeds = list[Results]  # one method's, for each seed
 
 
 def gather(folder: Path, validation: str) -> tuple[dict[str, Seeds], list[str]]:

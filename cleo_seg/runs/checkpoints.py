@@ -88,5 +88,5 @@ class Checkpoint:
     def load(cls, path: Path) -> Self:
         try:
             return cls.of(migration.load(path))
-        except (KeyError, TypeError, ValueError):
+        except KeyError, TypeError, ValueError:
             raise InputError(f"{path} is not a finished task's checkpoint: give a METHOD/taskN.pt of a run") from None

@@ -18,7 +18,7 @@ from cleo_seg import __version__, files
 from cleo_seg.data import InputError, Plan
 from cleo_seg.reading.scan import Checked
 
-Identity = dict[str, Any]
+type Identity = dict[str, Any]
 CODE = f"code in {__version__}, {sys.implementation.cache_tag}, torch {torch.__version__}"  # comparable only within
 FINGERPRINTS = {"hierarchy": "hierarchy", "training": "data for training", "checkpoint": "checkpoint", CODE: "code"}
 

@@ -47,7 +47,7 @@ class Progress:
             try:
                 net.load_state_dict(self.state["network"])
                 optimizer.load_state_dict(self.state.pop("optimizer"))
-            except (RuntimeError, ValueError, KeyError):
+            except RuntimeError, ValueError, KeyError:
                 raise InputError(f"{self.path} belongs to another task or run: delete it to redo this task") from None
             restore_state(method, self.state.get("method_state", {}), self.machine.device)
         self.step = self.first_step = self.state["epochs"] * self.crops.steps

@@ -44,8 +44,7 @@ class Machine(cleo.Machine):
                 )
             native = major >= 8
         else:  # emulated bfloat16 is slower than float32
-            features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-            native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+            native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
         self.float32, self.dtype = float32, torch.bfloat16 if native and not float32 else torch.float32
 
     @contextmanager
