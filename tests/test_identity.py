@@ -105,7 +105,7 @@ def scaled(step, by): return by * helper(methods.plain_loss(step))
 def closed(factor): return lambda step: factor * partial_loss(step)
 partial_loss = partial(scaled, by=3)
 class Mine(methods.Method):
-    limits = [0, 5]
+    limits: list[int] = [0, 5]
     def __init__(self, loss, depth):
         super().__init__(loss)
         self.depth, self.drawn = depth, torch.nn.Linear(2, 2)

@@ -86,7 +86,7 @@ def parts(thing: Any) -> Any:
             return thing.__code__, thing.__defaults__, thing.__kwdefaults__, reached_by(thing)
         case type() if is_ours(thing.__module__):
             members = (item for item in vars(thing).items() if callable(item[1]) or not item[0].startswith("__"))
-            return thing.__bases__, dict(members)
+            return thing.__bases__, dict(members, __annotate_func__=None)  # which would reach the class's line number
         case nn.Module():  # its own tensors may have been drawn at random
             own = vars(thing) | thing._parameters | thing._buffers | {"_parameters": None, "_buffers": None}
             return type(thing), {key: each.shape if isinstance(each, Tensor) else each for key, each in own.items()}
