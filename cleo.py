@@ -163,11 +163,13 @@ class Machine:
         self.device, self.cuda = torch.device(name), name != "cpu"
         share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         spare = share if self.cuda else share // 4  # on a CPU, workers take cores from the network
-        self.workers = min(spare, 16) if workers is None else workers
+        workers = min(spare, 16) if workers is None else workers
+        start = "fork" if workers and sys.platform == "linux" else None  # or all samples are pickled for each worker
+        self.loading: Any = {"num_workers": workers, "multiprocessing_context": start, "generator": torch.Generator()}
 
     def load(self, dataset: Any, batches: Iterable[list[Any]] | None = None) -> Iterator[list[Tensor]]:
         """Batches on the device, or else one item at a time. A generator of its own keeps it from training's draws."""
-        for batch in DataLoader(dataset, batch_sampler=batches, num_workers=self.workers, generator=torch.Generator()):
+        for batch in DataLoader(dataset, batch_sampler=batches, **self.loading):
             yield [tensor.to(self.device) for tensor in batch]
 
     def frozen(self, net: model.DeepLab) -> Network:

@@ -1,15 +1,15 @@
 """Files as datasets, cameras and annotation tools supply them."""
 
 import json
-import multiprocessing
 import shutil
 import struct
+import sys
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from cleo_seg import data
+from cleo_seg import cleo, data
 from cleo_seg.data import Recipe
 from cleo_seg.reading import dataset, hierarchy, layouts, scan
 from cleo_seg.speed import cache
@@ -297,14 +297,21 @@ def test_the_cache_gives_the_same_cold_warm_damaged_or_full(tmp_path, monkeypatc
     assert np.abs(direct - cold)[..., :3].mean() < 3 and (direct == cold)[..., 3].mean() > 0.98
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="forking is safe only on Linux")
+@pytest.mark.parametrize("kind", [cleo.Machine, Machine])
+def test_workers_need_no_copy_of_the_dataset(kind):
+    class Unpicklable(list):
+        pass
+
+    loaded = kind("cpu", workers=1).load(Unpicklable([(np.array([3]),), (np.array([4]),)]))
+    assert [item.item() for (item,) in loaded] == [3, 4]
+
+
 def test_spawned_workers_load_what_the_main_process_does(farm):
     plan = hierarchy.parse("farm", FARM)
     crops = data.Crops(samples_in(farm, plan)[0], plan.training_labels(1), Recipe(crop=32, batch_size=3), 1)
-    before = multiprocessing.get_start_method()
-    multiprocessing.set_start_method("spawn", force=True)
-    try:
-        here, there = (list(Machine("cpu", workers=n).load(crops, crops.batches(range(2)))) for n in (0, 1))
-    finally:
-        multiprocessing.set_start_method(before, force=True)
+    machines = Machine("cpu", workers=0), Machine("cpu", workers=1)
+    machines[1].loading["multiprocessing_context"] = "spawn"  # as on macOS and Windows
+    here, there = (list(machine.load(crops, crops.batches(range(2)))) for machine in machines)
     assert len(here) == 4 and all(a.equal(b) for a, b in zip(sum(here, []), sum(there, []), strict=True))
     assert not any(tensor.is_shared() for tensor in there[0])  # shared memory is small in a container

@@ -31,7 +31,6 @@ CASES = ["moon:14", "mib:14", "moon:124", "mib:124", "plop:14", "rcil:14"]
 
 def side(ours: bool, case: str, args: argparse.Namespace, folder: Path, pipe: Any) -> None:
     """Train one epoch whenever asked, and answer with the seconds per step and the peak memory."""
-    multiprocessing.set_start_method(None, force=True)  # or the loader would spawn its workers, unlike a real run's
     name, classes = case.split(":")
     plan, machine = hierarchy.find(EXPERIMENTS[int(classes)], None, None)[0], Machine(args.device, args.float32)
     recipe = data.Recipe(args.backbone, "none", args.epochs + 1, args.batch_size, args.crop, (0.001, 0.001))

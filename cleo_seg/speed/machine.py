@@ -74,9 +74,8 @@ class Machine(cleo.Machine):
         batches = (keys[share] for keys in batches) if batches else [[index] for index in range(len(dataset))[share]]
         dataset = CachedCrops(**vars(dataset)) if isinstance(dataset, Crops) else dataset
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # more workers than cores, as asked
-            options: Any = {"num_workers": self.workers, "collate_fn": stacked, "generator": torch.Generator()}
-            loading = iter(DataLoader(dataset, batch_sampler=batches, **options))
-        for batch in loading:
+            loader = iter(DataLoader(dataset, batch_sampler=batches, collate_fn=stacked, **self.loading))
+        for batch in loader:
             tensors = [torch.from_numpy(array) for array in batch]
             if self.cuda and torch.accelerator.is_available():
                 tensors = [tensor.pin_memory() for tensor in tensors]
