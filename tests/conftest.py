@@ -1,5 +1,6 @@
 """Tiny datasets, and ways to run the command line on them."""
 
+import atexit
 import gc
 import io
 import json
@@ -21,6 +22,7 @@ from cleo_seg import cleo
 from cleo_seg.reading import layouts, scan
 
 gc.freeze()  # or each collection would go through all that torch has imported
+atexit.register(gc.unfreeze)  # or triton reports the frozen objects as leaks
 gc.set_threshold(50_000)  # exporting makes millions of small objects
 
 ROOT = Path(__file__).parents[1]
