@@ -359,7 +359,8 @@ def published_table(plan: data.Plan, results: dict[str, list[Results]], publishe
         if name in results:
             ours = [[*each["by_task_paper"], each["all_paper"]] for each in results[name]]
             gaps = map(difference, map(mean, zip(*ours, strict=True)), theirs, strict=True)
-            rows += [f"{name}, measured", *across(ours)], [f"{name}, difference", *gaps]
+            rows.append([f"{name}, measured", *across(ours)])
+            rows.append([f"{name}, difference", *gaps])
     note = (
         "Published: the supplement's Table 1, or means of its Table 3. All rows average in the paper's way.\n"
         "The supplement gives no training recipe, so a difference may lie in that."
