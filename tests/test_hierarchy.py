@@ -1,7 +1,9 @@
 """Hierarchies against the supplement's tables, and as people write them."""
 
 import json
+import math
 import re
+from itertools import combinations
 
 import pytest
 
@@ -133,6 +135,13 @@ def test_colours_are_distinct_and_stay_as_classes_are_added():
     assert len(set(map(bytes, colours[:124]))) == 124
     early = pictures.palette(data.Plan("early", plan.tasks[:3], plan.paths))
     assert (early[:71] == colours[:71]).all()
+
+
+def test_siblings_differ_clearly_in_colour():
+    plan = hierarchy.find("voc_ex2", None, None)[0]
+    roots = [plan.class_of(name, 0) for name in plan.channels(plan.last)]
+    for (root, colour), (other_root, other) in combinations(zip(roots, pictures.palette(plan), strict=False), 2):
+        assert root != other_root or math.dist(colour.tolist(), other.tolist()) > 80
 
 
 @pytest.mark.parametrize("name", ["खेत", "ฟาร์มไก่", "Größe 2"])

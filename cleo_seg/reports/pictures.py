@@ -1,6 +1,5 @@
 """The parts of every picture: class colours, masks, overlays, outlines, text and legends."""
 
-import colorsys
 import unicodedata
 from contextlib import suppress
 from functools import cache
@@ -11,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from cleo_seg import files
-from cleo_seg.data import BACKGROUND, VOID, Plan
+from cleo_seg.data import VOID, Plan
 from cleo_seg.errors import printable
 
 LINE, GAP, PANEL = 22, 6, 240  # in pixels: a line of text, the space between panels, a panel's width
@@ -46,22 +45,22 @@ def write(page: Image.Image, place: tuple[float, float], text: str, anchor: str 
 def palette(plan: Plan) -> np.ndarray:
     """Colours (256, 3) uint8, with background black and void white.
 
-    A class takes the colour near its family's hue that is furthest from all earlier classes' colours.
-    So later tasks never change it.
+    A class takes the colour that looks least like those of all earlier classes, and above all of its own family,
+    whose regions touch. So later tasks never change it.
     """
-    colours = np.zeros((256, 3))
-    colours[VOID] = 255
-    hues = {name: 0.08 + index * 0.382 for index, name in enumerate(plan.tasks[0][1:])}  # the golden angle
-    for index, name in enumerate(plan.channels(plan.last)[1:], 1):
-        root = plan.class_of(name, 0)
-        spread = {BACKGROUND: 0.5, name: 0.0}.get(root, 0.06)
-        every = product((0.25, 0.38, 0.5, 0.62, 0.74, 0.84), (0.45, 0.7, 0.95))  # lightness, saturation
-        tones = [(0.52, 0.6)] if root == name and index < 10 else list(every)
-        shades = [(hue + hues.get(root, 0), *tone) for tone in tones for hue in np.linspace(-spread, spread, 7)]
-        options = 255 * np.array([colorsys.hls_to_rgb(*shade) for shade in shades])
-        distances = ((options[:, None] - colours[[*range(index), VOID]]) ** 2 @ (3, 4, 2)).min(1)
-        colours[index] = options[distances.argmax()]
-    return colours.round().astype(np.uint8)
+    options = np.array([(0, 0, 0), *product(range(50, 231, 20), repeat=3), (255, 255, 255)], np.uint8)
+    lab = np.asarray(Image.fromarray(options[None]).convert("LAB"))[0]
+    looks = np.column_stack([lab[:, 0] / 2.55, lab[:, 1:].view(np.int8)])
+    roots, chosen = [plan.class_of(name, 0) for name in plan.channels(plan.last)], [0]
+    distances = [np.linalg.norm(looks - looks[0], axis=1)]
+    from_white = np.linalg.norm(looks - looks[-1], axis=1)
+    for index, root in enumerate(roots[1:], 1):
+        weights = np.where(np.array(roots[:index]) == root, 0.5, 1)[:, None]
+        chosen.append(int(np.minimum((weights * distances).min(0), from_white).argmax()))
+        distances.append(np.linalg.norm(looks - looks[chosen[-1]], axis=1))
+    colours = np.zeros((256, 3), np.uint8)
+    colours[: len(chosen)], colours[VOID] = options[chosen], 255
+    return colours
 
 
 def paint(labels: np.ndarray, colours: np.ndarray) -> Image.Image:
