@@ -1,35 +1,58 @@
 """Cleave (ours): add a class to any segmentation model from a few painted photos, without training. Needs only torch.
 
     model = Cleave(net, classes=["background", "vehicle", "person"])
-    model.survey(images)                     # ordinary photos, unpainted
-    print(model.add("bus", photos, masks))   # masks: 1 is a bus, 0 is not, 255 is unknown
-    labels = model(batch).argmax(1)          # indexes model.classes
+    model.survey(images)                         # ordinary photos, unpainted
+    model.add("bus", photos, masks)              # masks: 1 is a bus, 0 is not, 255 is unknown
+    print(model.score("bus", others, truths))    # on photos that it has not learned from
+    ask = model.doubts("bus", images)            # add those that show no bus, with masks of zeros
+    labels = model(batch).argmax(1)              # indexes model.classes
 
 A new class is part of an old one, its parent. So the network stays as it is, and three things are put beside it:
 
 1. Features. Its inner maps already tell a bus from a car, though its output does not.
-2. Statistics. A sample of these features, the *cells*: painted ones show the class, surveyed ones all else there is.
+2. Cells. A sample of these features: painted ones show the class, surveyed ones all else there is.
 3. A cut. A linear classifier that is asked only about the parent's pixels, and hands some of them to the new class.
 """
 
+import hashlib
 import io
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
+from itertools import batched, groupby
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-UNKNOWN = 255
-MAX_WIDTH = 512  # wider maps are folded to this many channels
-SURVEYED, PAINTED, UNPAINTED = 256, 192, 256  # cells from a photo of the survey, and from each part of a painted one
+REST, CLASS, UNKNOWN = 0, 1, 255  # in a mask
+ABSENT, SURVEYED = 2, 3  # the other roles of a cell in a fit: from a photo without the class, and from the survey
+
+# Sizes, which bound time and memory
+MAX_WIDTH, GRID = 512, (32, 32)  # channels, to which wider maps are folded; where a photo is searched for doubts
+SURVEYED_CELLS, PAINTED_CELLS = 256, 128  # from a photo of the survey, and from each side of a mask
 SURVEY_CELLS, LESSON_BYTES = 10_000, 56_000_000  # what is kept of all surveys, and of all painted photos
-PLENTY = 60  # photos, beyond which each gives fewer cells
-FAIR_SHARE = 0.15  # of the painted pixels, which makes an old class a parent
+FIT_CELLS, SIBLING_CELLS = 2500, 150  # what a fit sees of the surveyed parent, and of each sibling
+AXES, FOLDS, ROUNDS, STEPS = 160, 5, 4, 8  # its dimensions, left-out parts, rounds of claiming and steps of descent
+
+# The rule, the same for all data. docs/results.md has what each part is worth.
+FAIR_SHARE, DENSITY = 0.15, 1.0  # of the paint, which makes a candidate parent; the power of its area that divides that
+PRECISION = 0.7, 0.35  # that a further parent must promise: without trust in the paint, and with all
+FREQUENCY = 0.15  # without trust, the share of all photos that a class is taken to be in, at most
+STREET, VARIED = 0.15, 0.3  # the survey's variety up to which painted photos are trusted, and from which they are not
+MANY, ENOUGH = 20, 0.02  # photos from which trust grows anyway; the area known not to be the class that it needs
+BY_AREA, STANDARDISE = 0.5, 1.0  # the power of its area by which a photo counts, and of deviation that divides features
+RIDGE, EASING = 0.02, 1.3  # the penalty for one photo, and the power of their number by which it falls
+VARIATION = 75.0  # how much more it is along the directions in which classes vary anyway
+REGION = 2.0, 0.4  # how far it favours the region's mean: for a class that fills its parent, and in mixed photos
+REMAINDER, ANSWER = (0.05, 0.85), 0.05  # the painted remainder's weight, likewise; an answer's, against the survey's
+CLAIMS, VOTE = 0.2, 0.5  # the claimed cells' weight in the class, and the weight of its photo in a cell's claim
+THRESHOLD, ALONE = 0.57, 0.27  # how far from the rest to the class it lies, and for a lone photo, which scores too high
+SHARPNESS, SLACK = 20.0, 0.07  # of the step by which a trusted one is sought, and how much lower new photos score
+DOUBT = 0.5, 4.0, 0.75  # the lead in deviations to ask about, how sharply, and the power by which area is discounted
 
 
 # 1. Features
@@ -90,7 +113,7 @@ def pick_layers(shapes: dict[str, torch.Size], size: Sequence[int], classes: int
     return [name for name in names if shapes[name][1] >= shapes[names[0]][1]]
 
 
-# 2. Statistics
+# 2. Cells
 
 
 class Cells(NamedTuple):
@@ -99,25 +122,27 @@ class Cells(NamedTuple):
     x: Tensor  # (n, D) int8: the features, times 127
     label: Tensor  # what the network calls each
     paint: Tensor  # the mask's value
-    pixels: Tensor  # how many pixels each stands for
-    photo: Tensor  # from which photo it is, counting from 0
+    pixels: Tensor  # the share of a photo that each stands for
+    photo: Tensor  # its photo's fingerprint
     apart: Tensor  # whether it is too far from all paint to be just an object's rim
     company: Tensor  # the share of its photo that the network calls the same
+    extent: Tensor  # (n, 2): its photo's least and greatest value
 
-    def where(self, chosen: Tensor) -> Cells:
+    def where(self, chosen: Tensor | slice) -> Cells:
         return Cells(*(column[chosen] for column in self))
 
-    def features(self) -> Tensor:
-        return self.x.float() / 127
+    def photos(self, paint: int) -> Tensor:
+        return self.photo[self.paint == paint].unique()
 
-    def of_class(self, value: int) -> Cells:
-        """One class's lesson, from masks with several. The other classes are no rims of it."""
-        other = (self.paint != value) & (self.paint != 0)
-        return self._replace(paint=(self.paint == value).long(), apart=self.apart | other)
+    def by_photo(self, values: Tensor) -> Tensor:
+        """For each cell, the sum of `values` (n,) over its photo."""
+        photo = self.photo.unique(return_inverse=True)[1]
+        return photo.bincount(values)[photo]
 
-    def beyond_rims(self) -> float:
-        """The share of the pixels that are unpainted, and more than a painted object's rim."""
-        return float(shares(self.pixels) @ ((self.paint == 0) & self.apart).float())
+    def weights(self, chosen: Tensor, power: float) -> Tensor:
+        """Shares (n,) for the chosen cells, with which a photo counts by this power of their area."""
+        pixels = self.pixels * chosen
+        return shares(pixels * self.by_photo(pixels).clamp(min=1e-12) ** (power - 1))
 
     def variety(self) -> float:
         """0 if the network finds the same mix of classes in every photo, and 1 if it finds one class in each."""
@@ -134,12 +159,18 @@ class Cells(NamedTuple):
 
 
 def joined(samples: Iterable[Cells]) -> Cells:
-    """Samples of different photos as one."""
-    numbered, photos = [], 0
-    for cells in samples:
-        numbered.append(cells._replace(photo=cells.photo + photos))
-        photos += int(cells.photo.max()) + 1 if len(cells.x) else 0
-    return Cells(*map(torch.cat, zip(*numbered, strict=True)))
+    return Cells(*map(torch.cat, zip(*samples, strict=True)))
+
+
+def updated(old: Cells | None, samples: Iterable[Cells]) -> Cells:
+    """Each photo once, as it came last. They are sorted, so that the order of their coming does not matter."""
+    cells = joined({tuple(each.photo[:1].tolist()): each for each in samples}.values())
+    cells = joined([old.where(~torch.isin(old.photo, cells.photo)), cells]) if old else cells
+    return cells.where(cells.photo.argsort(stable=True))
+
+
+def shares(weights: Tensor) -> Tensor:
+    return weights / weights.sum(0).clamp(min=1e-12)
 
 
 def draw(kinds: Tensor, quotas: Callable[[Tensor], Tensor], run: int = 1) -> tuple[Tensor, Tensor]:
@@ -167,48 +198,49 @@ def fill_evenly(counts: Tensor, total: int) -> Tensor:
     return (left // torch.arange(len(ordered), 0, -1)).max().clamp(min=1).expand_as(counts)
 
 
-def sample(logits: Tensor, parts: Sequence[Tensor], mask: Tensor | None = None, photos: Sequence[int] = (1,)) -> Cells:
-    """The cells of one photo, from its features and its mask (H, W), if it is painted.
+def as_floats(photo: Tensor) -> Tensor:
+    return photo.cpu() / 255 if photo.dtype == torch.uint8 else photo.detach().cpu().float()
 
-    photos: for each mask value from 0, how many photos will show it. Where they are many, each gives fewer cells.
-    """
-    guess = resize(logits, parts[0].shape[2:])[0].max(0).indices.cpu()
+
+def digest(*tensors: Tensor) -> int:
+    return int.from_bytes(hashlib.sha256(b"".join(each.numpy().tobytes() for each in tensors)).digest()[:7])
+
+
+def fingerprint(photo: Tensor) -> int:
+    return digest(as_floats(photo[:, ::3, ::3]))
+
+
+def sample(photo: Tensor, logits: Tensor, parts: list[Tensor], mask: Tensor | None = None, share: float = 1) -> Cells:
+    """A `share` of the usual cells of a photo (3, H, W), from its features and its mask (H, W), if it is painted."""
+    if not logits.sum().isfinite():
+        raise ValueError("the network's logits for a photo are not finite: check how it is prepared")
+    guess = resize(logits, parts[0].shape[2:]).max(1, keepdim=True).indices.cpu()
     mix = shares(guess.flatten().bincount(minlength=logits.shape[1]).float())
-    fraction = PLENTY / torch.tensor(photos).clamp(min=PLENTY)
     if mask is None:
-        mask = torch.zeros_like(guess)
-        chosen, pixels = draw(guess.flatten(), partial(fill_evenly, total=math.ceil(SURVEYED * fraction[0] ** 0.5)))
+        mask = torch.zeros_like(guess[0, 0])
+        chosen, pixels = draw(guess.flatten(), partial(fill_evenly, total=math.ceil(share * SURVEYED_CELLS)))
     else:
-        chosen, pixels = draw_painted(mask, guess, mix, fraction)
+        guess = F.interpolate(guess.float(), mask.shape, mode="nearest-exact")[0, 0].int()
+        # What the network calls the same as the painted pixels is what the cut must learn to leave.
+        under_paint = shares(guess[mask == CLASS].bincount(minlength=len(mix)).float())
+        quotas = (share * PAINTED_CELLS * torch.cat([torch.arange(2), shares((under_paint + 0.05) * (mix > 0))])).ceil()
+        kinds = torch.where(mask == REST, 2 + guess, mask == CLASS)  # none is drawn of kind 0, the unknown
+        chosen, pixels = draw(kinds.flatten(), lambda counts: quotas[: len(counts)])
     shuffled = torch.randperm(len(chosen), generator=torch.Generator().manual_seed(0))
-    chosen, pixels = chosen[shuffled], pixels[shuffled]
-    height, width = mask.shape
+    chosen, pixels, (height, width) = chosen[shuffled], pixels[shuffled], mask.shape
     spots = torch.stack([(chosen % width + 0.5) / width, (chosen // width + 0.5) / height], 1) * 2 - 1
-    paint = F.adaptive_max_pool2d(((mask != 0) & (mask != UNKNOWN))[None, None].float(), 32)
-    near_paint = F.max_pool2d(paint, 3, stride=1, padding=1)
+    near_paint = F.max_pool2d(F.adaptive_max_pool2d((mask == CLASS)[None, None].float(), 32), 3, stride=1, padding=1)
     label = at(logits, spots).argmax(1).cpu()
     return Cells(
         x=(127 * torch.cat([at(x, spots) for x in parts], 1)).round().to("cpu", torch.int8),
         label=label,
         paint=mask.flatten()[chosen].long(),
-        pixels=pixels,
-        photo=torch.zeros_like(chosen),
+        pixels=pixels / mask.numel(),
+        photo=torch.full_like(chosen, fingerprint(photo)),
         apart=at(near_paint, spots)[:, 0] == 0,
         company=mix[label],
+        extent=as_floats(torch.stack(photo.aminmax())).expand(len(chosen), 2),
     )
-
-
-def draw_painted(mask: Tensor, guess: Tensor, mix: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
-    """Draw from each painted value and, among the unpainted pixels, from each class of the network's `guess`."""
-    classes = len(mix)
-    guess = F.interpolate(guess[None, None].float(), mask.shape, mode="nearest-exact")[0, 0].int()
-    # What the network calls the same as the painted pixels is what the cut must learn to leave.
-    under_paint = shares(guess[(mask != 0) & (mask != UNKNOWN)].bincount(minlength=classes).float())
-    unpainted = UNPAINTED * fraction[0] * shares((under_paint + 0.05) * (mix > 0))
-    painted = PAINTED * F.pad(fraction[1:], (0, UNKNOWN - len(fraction)), value=1)
-    quotas = torch.cat([unpainted, painted, torch.zeros(1)]).ceil()  # none of the unknown
-    kinds = torch.where(mask == 0, guess, classes - 1 + mask.int())
-    return draw(kinds.flatten(), lambda counts: quotas[: len(counts)])
 
 
 # 3. The cut
@@ -236,103 +268,116 @@ class Cut(NamedTuple):
         return labels
 
 
-def relabelled(cells: Cells, cuts: Sequence[Cut]) -> Tensor:
-    """What the network with these cuts calls each cell."""
+def relabelled(cells: Cells, cuts: Sequence[Cut]) -> Cells:
+    """The cells, with what the network and these cuts call them."""
     labels = cells.label.clone()
     for cut in cuts:
         inside, (weight, bias) = labels == cut.root, cut.margins()
-        labels[inside] = cut.apply(labels[inside], weight @ cells.where(inside).features().T + bias[:, None])
-    return labels
+        labels[inside] = cut.apply(labels[inside], weight / 127 @ cells.x[inside].float().T + bias[:, None])
+    return cells._replace(label=labels)
 
 
-def fit(painted: Cells, surveyed: Cells | None, background: Tensor, trust: float) -> tuple[Tensor, float, Tensor]:
-    """Logistic regression for the painted class, against the rest of its parents in the painted and surveyed cells.
+def find_parents(name: str, lesson: Lesson, classes: list[str], survey: Cells | None) -> dict[str, float]:
+    """The candidates among `classes` with their shares of the paint, first the one in which the class is densest."""
+    cells, seen, named = lesson.cells, survey or lesson.cells, lesson.parents
+    if not cells.paint.any():
+        raise ValueError(f"no mask shows {name!r}: paint it as 1")
+    if unknown := set(named) - set(classes):
+        raise ValueError(f"the parent of {name!r} is {unknown.pop()!r}, which is none of {classes}")
+    paint = shares(cells.label.bincount(cells.pixels * cells.paint, len(classes)))
+    held = dict(zip(classes, paint.tolist(), strict=False))
+    ranked, best = sorted(held, key=held.__getitem__, reverse=True), max(named or held, key=held.__getitem__)
+    parents = [each for each in named or held if held[each] >= FAIR_SHARE or each == best]
+    if sum(map(held.__getitem__, parents)) < 2 * FAIR_SHARE and ranked[0] not in parents:
+        calls = ", ".join(f"{each!r} ({held[each]:.0%})" for each in ranked[:3] if held[each] > 0.01)
+        raise ValueError(f"the model gives few painted {name!r} to {best!r}. It calls them {calls}: choose that parent")
 
-    background: (m, D), how features vary within classes. The cut is kept from leaning on that.
-    Returns the weight (D,), the bias, and the painted cells' scores by cuts that did not see their photo.
+    def density(parent: str) -> float:
+        pixels = seen.pixels[seen.label == classes.index(parent)]
+        return held[parent] / float(pixels.sum()) ** DENSITY if len(pixels) >= 10 else held[parent] - 1
+
+    return {parent: held[parent] for parent in sorted(parents, key=density, reverse=True)}
+
+
+def fit_family(root: int, family: dict[str, Cells], survey: Cells | None, first: list[str]) -> dict[str, Tensor]:
+    """Lines (D + 1,), weight then bias, for those of whom `root` is the `first` parent, or else for the precise."""
+    everything = (survey or joined(family.values())).thinned(FIT_CELLS)
+    inside = [each.where(each.label == root).thinned(SURVEY_CELLS) for each in family.values()]
+    inside.append(survey.where(survey.label == root).thinned(FIT_CELLS) if survey else everything.where(slice(0)))
+    axes, centre, penalties = find_space(joined(inside).thinned(FIT_CELLS).x / 127, everything)
+    *painted, surveyed = (each._replace(x=F.pad(each.x / 127 @ axes - centre, (0, 1), value=1)) for each in inside)
+    street, lines = min(max((VARIED - everything.variety()) / (VARIED - STREET), 0), 1), {}
+    for (name, whole), own in zip(family.items(), painted, strict=True):
+        cells = with_roles(own, [each for each in painted if each is not own and SIBLING_CELLS], surveyed)
+        if (cells.paint == SURVEYED).sum() < 10 and shares(cells.pixels)[cells.apart].sum() < 0.02:
+            if name in first:
+                raise ValueError(f"nothing says what {name!r} is not: give a survey, or photos with masks of zeros")
+        elif name in first or not first:
+            line, claimed, trust = fit(cells, penalties, street, paint=whole.pixels[whole.paint == CLASS].sum())
+            if first or is_precise(cells.where(claimed), whole, root, everything, trust):
+                lines[name] = torch.cat([axes @ line[:-1], line[-1:] - centre @ line[:-1]])
+    return lines
+
+
+def find_space(x: Tensor, everything: Cells) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Axes (D, d) near the first principal ones of x (n, D), as fitting there is fast, and its centre (d,) on them.
+
+    Also three penalties (d, d): on local features, on the region's, and on the ways in which classes vary anyway.
     """
-    is_class = painted.paint == 1
-    photos = len(painted.photo[is_class].unique())
-    x = torch.cat([each.features() for each in (painted, surveyed) if each])
-    centre = x.mean(0)
-    axes = main_axes(x.sub_(centre))
-    x = F.pad(x @ axes, (0, 1), value=1)  # the last column is the bias's
-    penalty = penalty_on(axes, background)
-
-    # Column 0 is the fit on all photos. Each other column leaves a fold of them out.
-    fold, used = folds(painted, min(photos, 5))
-    positive = shares(by_root_of_photo(painted, is_class)[:, None] * used)
-    negative = shares(by_root_of_photo(painted, ~is_class)[:, None] * used)
-    if surveyed:
-        negative *= 0.1 + 0.75 * trust  # the survey is the other part of what the class is not
-    pixels = surveyed.pixels if surveyed else torch.zeros(0)
-
-    # The survey holds the class too. So each round gives it what the last one claimed, and fits more closely.
-    claimed = torch.zeros(len(pixels), dtype=torch.bool)
-    for ridge in torch.logspace(-1, -2.3, 5 if surveyed else 2) / photos:
-        taken = shares(pixels * claimed) * 0.2 * min(int(claimed.sum()) / 20, 1)  # a fifth, once there are enough
-        left = shares(pixels * ~claimed)
-        as_class = torch.cat([positive * (1 - taken.sum()), taken[:, None].expand(-1, used.shape[1])])
-        as_rest = torch.cat([negative, left[:, None] * (1 - negative.sum(0))])
-        weights = logistic_regression(x, as_class, as_rest, ridge * penalty)
-        painted_scores, survey_scores = (x @ weights).split([len(fold), len(pixels)])
-        unseen, survey_scores = painted_scores.gather(1, fold[:, None])[:, 0], survey_scores[:, 0]
-
-        # Two thresholds: one well on the way from the rest to the class, and the best one for the painted photos.
-        low = left @ survey_scores if surveyed else shares(negative[:, 0]) @ unseen
-        gap = (positive[:, 0] @ unseen - low).clamp(min=1e-6)
-        threshold = low + gap * (0.65 - 0.35 / photos**2)  # a lone photo is not left out, and scores too high
-        if photos > 1:
-            cautious = threshold if surveyed else torch.maximum(unseen[is_class].quantile(0.35), threshold)
-            threshold = torch.lerp(cautious, best_threshold(painted, unseen, low, gap), trust)
-        if surveyed:  # where photos differ, a parent is mostly one thing in each, so its cells vote together
-            votes = photo_means(survey_scores[:, None], surveyed)[:, 0]
-            claimed = torch.lerp(survey_scores, votes, (1 - trust) / 2) > threshold
-            claimed &= ~claimed.all()
-    weight = axes @ weights[:-1, 0]
-    return weight, float(weights[-1, 0] - threshold - weight @ centre), unseen - threshold
+    others, kinds = everything.x / 127, F.one_hot(everything.label * 2 + everything.paint).float()
+    variation = others - kinds @ (shares(kinds).T @ others)
+    deviation = variation.square().mean(0).sqrt()
+    scale, centre = (deviation + deviation.mean() / 2 + 1e-6) ** -STANDARDISE, x.mean(0)
+    x = (x - centre) * scale
+    basis = torch.linalg.qr(x.T @ (x @ x[:: math.ceil(len(x) / AXES)].T)).Q
+    axes, size = basis * scale[:, None], (deviation * scale).norm()
+    factors = *(size * basis).chunk(2), variation @ axes * (VARIATION / len(variation)) ** 0.5
+    return axes, centre @ axes, [each.T @ each for each in factors]
 
 
-def folds(painted: Cells, count: int) -> tuple[Tensor, Tensor]:
-    """Each cell's fold (n,), from 1 to `count`, and whether each of the fits (n, 1 + count) uses it."""
-    if count == 1:
-        return torch.zeros_like(painted.photo), torch.ones(len(painted.photo), 1)
-    with_class_first = torch.cat([painted.photo[painted.paint == 1], painted.photo]).tolist()
-    rank = {photo: index for index, photo in enumerate(dict.fromkeys(with_class_first))}
-    fold = torch.tensor([rank[photo] % count + 1 for photo in painted.photo.tolist()])
-    return fold, fold[:, None] != torch.arange(1 + count)
+def with_roles(own: Cells, siblings: list[Cells], surveyed: Cells) -> Cells:
+    """All that one fit sees. A sibling's paint is an answer "none here", and a mask overrules the survey."""
+    surveyed = surveyed.where(~torch.isin(surveyed.photo, own.photo))
+    own = own._replace(paint=own.paint.where(torch.isin(own.photo, own.photos(CLASS)), ABSENT))
+    siblings = [each.where(each.paint == CLASS).thinned(SIBLING_CELLS) for each in siblings]
+    siblings = [each._replace(paint=each.paint * ABSENT, apart=each.paint == CLASS) for each in siblings]
+    return joined([own, *siblings, surveyed._replace(paint=surveyed.paint + SURVEYED)])
 
 
-def penalty_on(axes: Tensor, background: Tensor) -> Tensor:
-    """The matrix (d + 1, d + 1) of a ridge: some on every axis, more where classes vary, and none on the bias."""
-    variation = background @ axes
-    penalty = 25 * variation.T @ variation + background.square().sum() / 3 * torch.eye(axes.shape[1])
-    return F.pad(penalty / len(background), (0, 1, 0, 1)) + 1e-6 * torch.eye(axes.shape[1] + 1)
+def fit(cells: Cells, penalties: list[Tensor], street: float, paint: Tensor) -> tuple[Tensor, Tensor, float]:
+    """A line (d + 1,), the cells (n,) that it would claim had it not seen their photos, and the trust in the paint.
 
-
-def trust_in_paint(painted: Cells, surveyed: Cells | None, variety: float) -> float:
-    """From 0 to 1: how well the painted photos alone show what the class is not.
-
-    They do if they hold plenty of remainder, and all photos hold much the same things, as street scenes do. Photos
-    of cows show no sheep, and there the survey must say.
+    street: from 0 to 1, how far all photos hold the same things, so that a few painted ones stand for all
+    paint:  the area of the class, in this parent or not
     """
+    role, photos, answers = cells.paint, len(cells.photos(CLASS)), len(cells.photos(ABSENT))
+    enough = min(float(cells.pixels[(role == REST) | (role == ABSENT)].sum()) / ENOUGH, 1)
+    trust = enough * max(street, 1 - (MANY / (photos + answers)) ** 2)
+    # Where the painted photos show the class beside its siblings, their remainder and local features can decide.
+    mixed = enough * max(street, float(cells.weights(role <= CLASS, 0)[cells.apart].sum()))
+    remainder, favour = between(REMAINDER, mixed), between(REGION, mixed**0.5)
+    penalty = (penalties[0] * favour + penalties[1] / favour + penalties[2]) * RIDGE / photos**EASING
+    penalty = F.pad(penalty, (0, 1, 0, 1)) + 1e-6 * torch.eye(len(penalty) + 1)  # hardly any on the bias
 
-    def plenty(remainder: Tensor) -> float:
-        share = photo_means(remainder.float()[:, None], painted)[:, 0]
-        return float(shares(1 / painted.photo.bincount()[painted.photo]) @ (share / 0.1).clamp(max=1))
+    # Fit 0 uses all photos. Each other fit leaves a fold of them out, to score these as new ones would be scored.
+    known, photo = cells.photo.unique(return_inverse=True)
+    fold = torch.isin(known, cells.photos(CLASS)).argsort(stable=True).argsort()[photo] % min(photos, FOLDS) + 1
+    used = (fold[:, None] != torch.arange(1 + min(photos, FOLDS))) | (photos == 1)
 
-    if surveyed is None:
-        return plenty((painted.paint == 0) & painted.apart) ** 2
-    typical = max((0.3 - variety) / 0.15, 1 - 10 / len(painted.photo.unique()), 0)
-    return plenty(painted.paint == 0) * (0.2 + 0.8 * min(typical, 1) * min(painted.beyond_rims() / 0.01, 1))
+    def group(chosen: Tensor) -> Tensor:
+        return shares(cells.weights(chosen, BY_AREA)[:, None] * used)
 
-
-def best_threshold(painted: Cells, scores: Tensor, low: Tensor, gap: Tensor) -> Tensor:
-    """The threshold with the best IoU, less a little: photos from elsewhere score lower still."""
-    candidates = low + gap * torch.linspace(-0.5, 1.5, 81)
-    taken = ((scores - candidates[:, None]) * 20 / gap).sigmoid()
-    true, false = painted.pixels * (painted.paint == 1), painted.pixels * (painted.paint == 0)
-    return candidates[(taken @ true / (true.sum() + taken @ false)).argmax()] - 0.05 * gap
+    # The survey holds the class too. So in each round, the surveyed cells that the last one claimed change sides.
+    taken, surveyed = torch.zeros_like(cells.apart), cells.pixels * (role == SURVEYED)
+    not_class = remainder / (1 - remainder) * group(role == REST) + ANSWER * answers * group(role == ABSENT)
+    for _ in range(ROUNDS):
+        left, as_class = (role == SURVEYED) & ~taken, group(role == CLASS).lerp(group(taken), CLAIMS)
+        lines = logistic_regression(cells.x, shares(as_class), shares(not_class + group(left)), penalty)
+        scores = (cells.x @ lines).gather(1, fold[:, None])[:, 0]
+        threshold = find_threshold(cells, scores, left if left.any() else role != CLASS, trust, paint)
+        votes = cells.by_photo(surveyed * scores) / cells.by_photo(surveyed)
+        taken = (role == SURVEYED) & (scores.lerp(votes, VOTE * (1 - street)) > threshold)
+    return torch.cat([lines[:-1, 0], lines[-1:, 0] - threshold]), scores > threshold, trust
 
 
 def logistic_regression(x: Tensor, positive: Tensor, negative: Tensor, penalty: Tensor) -> Tensor:
@@ -340,17 +385,212 @@ def logistic_regression(x: Tensor, positive: Tensor, negative: Tensor, penalty: 
     both = (positive + negative) / 2
     curvature = torch.linalg.inv((x * both[:, :1]).T @ x / 4 + penalty)  # an upper bound, so it serves for every step
     weights = ahead = torch.zeros(x.shape[1], both.shape[1])
-    for _ in range(8):
+    for _ in range(STEPS):
         gradient = x.T @ (both * (x @ ahead).sigmoid() - positive / 2) + penalty @ ahead
         weights, before = ahead - curvature @ gradient, weights
-        ahead = weights + 0.6 * (weights - before)
+        ahead = weights + 0.6 * (weights - before)  # Nesterov's momentum
     return weights
 
 
-def main_axes(x: Tensor, most: int = 256) -> Tensor:
-    """An orthonormal basis (D, d) near the first principal axes of x (n, D). Fitting there is ten times as fast."""
-    some = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:2000]]
-    return torch.linalg.qr(some.T @ (some @ some[:most].T)).Q
+def find_threshold(cells: Cells, scores: Tensor, rest: Tensor, trust: float, paint: Tensor) -> Tensor:
+    """Without trust, part of the way from the `rest` to the class. With all, the best for the painted photos' IoU."""
+    low, high = (cells.weights(each, BY_AREA) @ scores for each in (rest, cells.paint == CLASS))
+    if len(cells.photos(CLASS)) == 1 or high <= low:
+        return low.lerp(high, ALONE)
+    ways, painted = torch.linspace(-0.5, 2, 101), cells.paint != SURVEYED
+    taken = (SHARPNESS * ((scores[painted] - low) / (high - low) - ways[:, None])).sigmoid()
+    hits, false = (taken @ (cells.pixels * each)[painted] for each in (cells.paint == CLASS, cells.paint != CLASS))
+    return low.lerp(high, between((THRESHOLD, float(ways[(hits / (paint + false)).argmax()]) - SLACK), trust))
+
+
+def is_precise(claimed: Cells, whole: Cells, root: int, everything: Cells, trust: float) -> bool:
+    """Whether claims are right on the painted photos, and take no more of the survey than such photos can explain."""
+    rest, hits, absent, surveyed = claimed.paint.bincount(claimed.pixels, 4).float()
+    showing = whole.where(torch.isin(whole.photo, whole.photos(CLASS)))
+    plausible = (FREQUENCY + trust) * shares(showing.pixels)[(showing.paint == CLASS) & (showing.label == root)].sum()
+    explained = (plausible * everything.pixels.sum() / surveyed).clamp(max=1)
+    return bool(explained * hits / (hits + rest + trust * absent) > between(PRECISION, trust))
+
+
+def between(ends: tuple[float, float], share: float) -> float:
+    return ends[0] + share * (ends[1] - ends[0])
+
+
+# What is kept
+
+
+class Lesson(NamedTuple):
+    """An added class."""
+
+    cells: Cells
+    parents: Sequence[str] = ()  # to choose from, if the user has named any
+    held: dict[str, float] = {}  # the parents that it is cut from, with their shares of the paint
+
+    def __str__(self) -> str:
+        showing = len(self.cells.photos(CLASS))
+        return f"{showing} photos with it and {len(self.cells.photo.unique()) - showing} without"
+
+
+class Memory(NamedTuple):
+    """All that lies beside the network. It is replaced and never changed, so what fails leaves no trace."""
+
+    classes: list[str]
+    layers: list[str]
+    cuts: list[Cut] = []
+    survey: Cells | None = None
+    lessons: dict[str, Lesson] = {}  # for the last classes. Those before, and the cuts among them, are final.
+    fits: dict[str, dict[str, Tensor]] = {}  # each family's lines, by all that they depend on
+
+    def surveying(self, samples: Iterable[Cells]) -> Memory:
+        return self._replace(survey=updated(self.survey, samples).thinned(SURVEY_CELLS))
+
+    def with_photos(self, name: str, samples: Iterable[Cells], parents: Sequence[str] = ()) -> Lesson:
+        if name in self.classes and name not in self.lessons:
+            raise ValueError(f"the model has {name!r} already, and only a class that was added can get more photos")
+        cells, named, _ = self.lessons.get(name, (None, (), {}))
+        return Lesson(updated(cells, samples), parents or named)
+
+    def taught(self, lessons: dict[str, Lesson]) -> Memory:
+        """With just these lessons. Siblings share a cut, so their order does not matter. Their children come after."""
+        final = len(self.classes) - len(self.lessons)
+        classes, cuts = [*self.classes[:final], *lessons], [cut for cut in self.cuts if max(cut.members) < final]
+        lessons, fits = within_budget(lessons), {}
+
+        def generation(name: str) -> int:
+            """How many classes it may be cut from: the final ones, and all up to an added one that was named."""
+            earlier = classes[: classes.index(name)]
+            return max([final, *(earlier.index(each) + 1 for each in lessons[name].parents if each in earlier)])
+
+        def fitted(root: int, names: list[str], first: list[str]) -> dict[str, Tensor]:
+            family = {name: level[name].cells for name in names}
+            columns = (column for each in (*family.values(), survey) if each for column in each[1:])
+            key = repr((root, names, first, digest(*columns)))
+            with torch.autocast("cpu", enabled=False):
+                fits[key] = self.fits[key] if key in self.fits else fit_family(root, family, survey, first)
+            return fits[key]
+
+        for known, names in groupby(sorted(sorted(lessons), key=generation), generation):
+            survey = self.survey and relabelled(self.survey, cuts)
+            level = {name: lessons[name]._replace(cells=relabelled(lessons[name].cells, cuts)) for name in names}
+            held = {name: find_parents(name, each, classes[:known], survey) for name, each in level.items()}
+            for root, parent in enumerate(classes[:known]):
+                first, lines = [name for name in level if next(iter(held[name])) == parent], {}
+                for name in (name for name in level if parent in held[name] and name not in first):
+                    lines |= fitted(root, [name], [])
+                    held[name] = {each: share for each, share in held[name].items() if each != parent or name in lines}
+                lines |= fitted(root, [*first, *lines], first) if first else {}
+                if lines:
+                    rows = F.pad(torch.stack(list(lines.values())), (0, 0, 1, 0))  # the parent's own score is 0
+                    cuts.append(Cut(root, [root, *map(classes.index, lines)], rows[:, :-1], rows[:, -1]))
+            lessons |= {name: lessons[name]._replace(held=held[name]) for name in level}
+        return self._replace(classes=classes, cuts=cuts, lessons=lessons, fits=fits)
+
+    def stored(self) -> dict[str, Any]:
+        """As tensors and built-in types."""
+        lessons = [x._asdict() | {"name": name, "cells": x.cells._asdict()} for name, x in self.lessons.items()]
+        plain = {"cuts": [cut._asdict() for cut in self.cuts], "survey": self.survey and self.survey._asdict()}
+        return self._asdict() | plain | {"classes": self.classes[: -len(lessons) or None], "lessons": lessons}
+
+    @staticmethod
+    def of(stored: dict[str, Any]) -> Memory:
+        """From `stored`. Release 0.2 kept cuts with their lessons, counted photos from 0, and had no extents."""
+
+        def cells(columns: dict[str, Tensor], nth: int) -> Cells:
+            missing = {"photo": columns["photo"] + nth * 2**32, "extent": torch.zeros(len(columns["x"]), 2)}
+            missing["pixels"] = shares(columns["pixels"]) * len(columns["photo"].unique())
+            return Cells(**columns if "extent" in columns else columns | missing)
+
+        cuts, lessons = list(stored["cuts"]), {}
+        for nth, each in enumerate(stored["lessons"], 1):
+            cuts += each.get("cuts", [])
+            lessons[each["name"]] = Lesson(cells(each["cells"], nth), each["parents"], each.get("held", {}))
+        classes, survey = [*stored["classes"], *lessons], stored["survey"] and cells(stored["survey"], 0)
+        return Memory(classes, stored["layers"], [Cut(**cut) for cut in cuts], survey, lessons, stored.get("fits", {}))
+
+
+def within_budget(lessons: dict[str, Lesson]) -> dict[str, Lesson]:
+    """The largest are thinned to a power of two, so that they seldom change and need another fit."""
+    sizes = torch.tensor([each.cells.x.shape for each in lessons.values()] or [(1, 1)]).clamp(min=1)
+    most = 2 ** int(fill_evenly(sizes[:, 0], LESSON_BYTES // int(sizes[0, 1]))[0].log2())
+    return {name: each._replace(cells=each.cells.thinned(most)) for name, each in lessons.items()}
+
+
+# What goes in and what comes out
+
+
+def unbatched(given: Any, dims: int) -> Iterator[Tensor]:
+    """Photos (3, H, W) or masks (H, W), from single ones or batches. Of a loader's (photos, labels), the photos."""
+    for each in [given] if getattr(given, "ndim", 0) == dims else given:
+        each = each[0] if isinstance(each, tuple | list) else each
+        if dims == 3 and (getattr(each, "ndim", 0) < 3 or each.shape[-1] == 3 != each.shape[-3]):
+            got = getattr(each, "shape", type(each))
+            raise ValueError(f"a photo is a tensor (3, H, W), not {got}: apply the transform that the network expects")
+        tensor = each if isinstance(each, Tensor) else torch.tensor(each)
+        yield from tensor.reshape(-1, *tensor.shape[-dims:])
+
+
+def check_alike(extents: Tensor, memory: Memory) -> None:
+    """Refuse photos whose extents (n, 2) lie on another scale than known ones. A dull photo only spans less of it."""
+    known = [each.extent for each in (memory.survey, *(lesson.cells for lesson in memory.lessons.values())) if each]
+    ranges = [F.pad(torch.cat(each), (0, 0, 0, 1)).aminmax() for each in ([extents], [extents[:0], *known])]
+    (low, high), (least, most) = sorted(ranges, key=lambda ends: ends[1] - ends[0])
+    if high > low and most - least > (high - low) * (1.8 if low >= -1 and 0.75 < high <= 1 else 20):
+        new, old = ("from {:.3g} to {:.3g}".format(*ends) for ends in ranges)
+        raise ValueError(f"these photos' values run {new}, but earlier ones' {old}: prepare all in the same way")
+
+
+class Found(NamedTuple):
+    """What `add` found out."""
+
+    name: str
+    parents: dict[str, float]  # of the painted pixels, the share that the model gave to each
+    claimed: float | None  # the share of the survey that the class takes
+    lesson: str
+
+    @staticmethod
+    def of(memory: Memory, name: str) -> Found:
+        survey, lesson = memory.survey and relabelled(memory.survey, memory.cuts), memory.lessons[name]
+        claimed = float(shares(survey.pixels)[survey.label == memory.classes.index(name)].sum()) if survey else None
+        return Found(name, lesson.held, claimed, str(lesson))
+
+    def __str__(self) -> str:
+        parents = " and ".join(f"{name!r} ({share:.0%} of the painted pixels)" for name, share in self.parents.items())
+        survey = (
+            "There is no survey" if self.claimed is None else f"It claims {self.claimed:.1%} of the surveyed pixels"
+        )
+        unmeasured = "It is unmeasured: call score() with labelled photos that it has not learned from."
+        return f"{self.name!r} is split from {parents}.\nIt is learned from {self.lesson}. {survey}.\n{unmeasured}"
+
+
+class Score(NamedTuple):
+    iou: float
+    precision: float
+    recall: float
+
+    @staticmethod
+    def of(hits: float, said: float, true: float) -> Score:
+        return Score(hits / max(said + true - hits, 1), hits / max(said, 1), hits / max(true, 1))
+
+    def __str__(self) -> str:
+        return f"IoU {self.iou:.1%}, precision {self.precision:.1%}, recall {self.recall:.1%}"
+
+
+def leads(memory: Memory, name: str, logits: Tensor, labels: Tensor) -> Tensor:
+    """How far a class is ahead of its parents and siblings, on those pixels of one photo that they hold together."""
+    index = memory.classes.index(name)
+    rivals = [k for cut in memory.cuts if index in cut.members[1:] for k in cut.members if k != index]
+    inside = torch.isin(labels[0, 0].cpu(), torch.tensor([index, *rivals]))
+    return (logits[0, index] - logits[0, rivals].amax(0)).cpu()[inside]
+
+
+def by_doubt(photos: dict[int, Tensor]) -> list[int]:
+    """The keys of photos' `leads`, first those that the class barely claims: if it errs, it is likely there."""
+    deviation = torch.cat([torch.zeros(1), *photos.values()]).std(correction=0).clamp(min=1e-9)
+    near = {key: (-DOUBT[1] * (x / deviation - DOUBT[0]).abs()).exp() for key, x in photos.items()}
+    return sorted(near, key=lambda key: -near[key].sum() / max(len(near[key]), 1) ** DOUBT[2])
+
+
+# The model
 
 
 def log_add(a: Tensor, b: Tensor) -> Tensor:
@@ -358,159 +598,192 @@ def log_add(a: Tensor, b: Tensor) -> Tensor:
     return torch.maximum(a, b) + (1 + (-(a - b).abs()).exp()).log()
 
 
-def shares(weights: Tensor) -> Tensor:
-    return weights / weights.sum(0).clamp(min=1e-12)
-
-
-def photo_means(values: Tensor, cells: Cells) -> Tensor:
-    """For each cell, the mean of `values` (n, C) over its photo."""
-    pixels = cells.photo.bincount(cells.pixels)[cells.photo, None]
-    sums = values.new_zeros(int(cells.photo.max()) + 1, values.shape[1])
-    return sums.index_add_(0, cells.photo, values * (cells.pixels[:, None] / pixels))[cells.photo]
-
-
-def by_root_of_photo(cells: Cells, side: Tensor) -> Tensor:
-    """Weights (n,) for the cells on one side, with which a photo counts by the root of its pixels."""
-    pixels = cells.pixels * side
-    return pixels / cells.photo.bincount(pixels)[cells.photo].clamp(min=1e-9).sqrt()
-
-
-class Found(NamedTuple):
-    """What `add` found out. All figures are shares from 0 to 1."""
-
-    name: str
-    parents: dict[str, float]  # of the painted pixels, what the model gave to each
-    recall: float | None  # of the class, what is found on a painted photo that was left out
-    claimed: float | None  # of the surveyed parents, what the class takes
-
-    def __str__(self) -> str:
-        parents = " and ".join(f"{name!r} ({share:.0%} of the painted pixels)" for name, share in self.parents.items())
-        lines = [f"{self.name!r} is split from {parents}."]
-        if self.recall is None:
-            lines.append("With one painted photo, none can be left out to test it: paint more.")
-        else:
-            lines.append(f"On a painted photo that is left out, {self.recall:.0%} of it is found.")
-        if self.claimed is None:
-            lines.append("There is no survey, so only the painted photos say what it is not.")
-        else:
-            lines.append(f"It claims {self.claimed:.0%} of the surveyed {' and '.join(map(repr, self.parents))}.")
-        return "\n".join(lines)
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """An added class: what it is learned from, and the cuts that came of it."""
-
-    name: str
-    parents: tuple[str, ...]  # the one that the user named, if any, then relatives that may stand in for it
-    cells: Cells  # with paint 1 for the class and 0 for the rest
-    cuts: tuple[Cut, ...] = ()
-    found: Found | None = None
-
-
-def learned(lesson: Lesson, classes: list[str], cuts: list[Cut], survey: Cells | None) -> Lesson:
-    """The lesson with its cuts, on top of a model with these `classes` and `cuts`."""
-    name, cells, labels = lesson.name, lesson.cells, relabelled(lesson.cells, cuts)
-    if not cells.paint.any():
-        raise ValueError(f"no mask shows {name!r}: paint it as 1")
-    held = shares(labels.bincount(cells.pixels * cells.paint, len(classes)))
-    parents = find_parents(lesson, dict(zip(classes, held.tolist(), strict=True)))
-    roots = torch.tensor([classes.index(parent) for parent in parents])
-    painted = cells.where(torch.isin(labels, roots)).thinned(SURVEY_CELLS)
-
-    surveyed = survey and survey.where(torch.isin(relabelled(survey, cuts), roots))
-    if surveyed is None or len(surveyed.x) < 10:
-        surveyed = None
-        if painted.beyond_rims() < 0.02:
-            raise ValueError(
-                f"nothing says what {name!r} is not: give a survey of photos that show other kinds of "
-                f"{next(iter(parents))!r}, or add such photos with masks that are all 0"
-            )
-    others = (survey if surveyed and survey else cells).thinned(4000)
-    kind = others.label * 2 + others.paint
-    means = torch.zeros(2 * len(classes), cells.x.shape[1]).index_add_(0, kind, others.features())
-    background = others.features() - means[kind] / kind.bincount()[kind, None]
-    weight, bias, unseen = fit(painted, surveyed, background, trust_in_paint(painted, surveyed, others.variety()))
-
-    rows, biases = torch.stack([torch.zeros_like(weight), weight]), torch.tensor([0, bias])
-    hits = (painted.pixels * painted.paint) @ (unseen > 0).float()
-    tested = len(painted.photo[painted.paint == 1].unique()) > 1
-    found = Found(
-        name=name,
-        parents=parents,
-        recall=float(hits / (cells.pixels * cells.paint).sum()) if tested else None,
-        claimed=float(shares(surveyed.pixels) @ (surveyed.features() @ weight > -bias).float()) if surveyed else None,
-    )
-    return replace(lesson, cuts=tuple(Cut(k, [k, len(classes)], rows, biases) for k in roots.tolist()), found=found)
-
-
-def find_parents(lesson: Lesson, held: dict[str, float]) -> dict[str, float]:
-    """The classes to take from, given the share of the painted pixels that each holds."""
-    ranked = sorted(held, key=held.__getitem__, reverse=True)
-    if not lesson.parents:
-        return {name: held[name] for name in ranked if held[name] >= FAIR_SHARE or name == ranked[0]}
-    named, *relatives = lesson.parents
-    if named not in held:
-        raise ValueError(f"the parent of {lesson.name!r} is {named!r}, which is none of {list(held)}")
-    parents = [named, *(name for name in relatives if held[name] >= FAIR_SHARE and held[named] < 0.5)]
-    if sum(map(held.__getitem__, parents)) < 2 * FAIR_SHARE and ranked[0] not in parents:
-        calls = ", ".join(f"{name!r} ({held[name]:.0%})" for name in ranked[:3] if held[name] > 0.01)
-        raise ValueError(
-            f"the model gives only {held[named]:.0%} of the painted {lesson.name!r} to its parent {named!r}. "
-            f"It calls them {calls}: choose that parent, or none"
-        )
-    return {name: held[name] for name in parents}
-
-
-# The model
-
-
 class Cleave(nn.Module):
-    """`net` with classes added. It maps images (B, 3, H, W) to logits at any stride, or to a dict or object with them.
+    """`net` with classes added. It maps images (B, 3, H, W) to logits at any stride, or to something that holds them.
 
     classes: the names of its channels
     layers:  the names of the modules whose outputs are the features; by default, one is picked at each stride
     encoder: a second frozen module, from the same images to more features (B, C, h, w)
     """
 
-    weight: Tensor  # of all cuts, so that one product scores them all
-    bias: Tensor
+    lines: Tensor  # of all cuts, so that one product scores them all
 
-    def __init__(
-        self, net: nn.Module, classes: Sequence[str], layers: Sequence[str] = (), encoder: nn.Module | None = None
-    ) -> None:
+    def __init__(self, net: nn.Module, classes: Any, layers: Sequence[str] = (), encoder: nn.Module | None = None):
         super().__init__()
-        if isinstance(classes, str) or len(set(classes)) < len(classes):
-            raise ValueError("classes must list a different name for each of the network's channels")
+        if isinstance(classes, dict) and set(map(str, classes)) == set(map(str, range(len(classes)))):
+            classes = [classes[key] for key in sorted(classes, key=int)]
+        if isinstance(classes, str | dict | set) or len(set(classes)) < len(classes):
+            raise ValueError("classes must list a different name for each of the network's channels, in their order")
+        if any(hasattr(each, "_orig_mod") or each._compiled_call_impl for each in net.modules()):
+            raise ValueError("a compiled network hides its layers: give it as it was before torch.compile")
         if unknown := set(layers or ()) - dict(net.named_modules(remove_duplicate=False)).keys():
             raise ValueError(f"the network has no layers {sorted(unknown)}: take names from net.named_modules()")
-        self.net, self.encoder, self.layers = net, encoder, list(layers or ())
-        self.known, self.training = len(classes), False
-        self.surveyed: Cells | None = None
-        self.register_buffer("weight", torch.zeros(0, device=self.device()), persistent=False)
-        self.register_buffer("bias", torch.zeros(0, device=self.device()), persistent=False)
-        self.settle(list(classes), [], [])
+        self.net, self.encoder, self._known, self.training = net, encoder, len(classes), False
+        device = next(iter([*self.parameters(), *self.buffers(), torch.zeros(0)])).device
+        self.register_buffer("lines", torch.zeros(0, device=device), persistent=False)
+        self._adopt(Memory(list(classes), list(layers or ())))
 
-    def device(self) -> torch.device:
-        return next(iter([*self.parameters(), *self.buffers(), torch.zeros(0)])).device
+    def survey(self, images: Iterable[Any]) -> None:
+        """Look at ordinary photos (3, H, W), to know what else each class holds. They may hold the new classes too."""
+        memory = self._memory
+        for some in batched((self._sample(image) for image in self._photos(images)), 1000, strict=False):
+            memory = memory.surveying(some)
+        self._adopt(memory.taught(memory.lessons))
+
+    def add(self, name: str, photos: Iterable[Any], masks: Any = None, parent: str | None = None) -> Found:
+        """Add a class, or more photos (3, H, W) of one. Masks (H, W): 1 is the class, 0 is not, 255 is unknown."""
+        samples = [self._sample(*pair) for pair in self._pairs(photos, masks, binary=name not in self.classes)]
+        lesson = self._memory.with_photos(name, samples, () if parent is None else (parent,))
+        self._adopt(self._memory.taught(self._memory.lessons | {name: lesson}))
+        return Found.of(self._memory, name)
+
+    def remove(self, name: str) -> None:
+        """Make the model what it would be had the class never been added."""
+        self._lesson(name)
+        self._adopt(self._memory.taught({key: each for key, each in self._memory.lessons.items() if key != name}))
+
+    def score(self, name: str, photos: Iterable[Any], masks: Any = None) -> Score:
+        """Any class's IoU, precision and recall, from 0 to 1, over photos and masks as `add` takes them."""
+        if name not in self.classes:
+            raise ValueError(f"{name!r} is none of {self.classes}")
+        counts, lesson = torch.zeros(3, dtype=torch.int64), self._memory.lessons.get(name)
+        for photo, mask in self._pairs(photos, masks, binary=True):
+            if lesson and fingerprint(photo) in lesson.cells.photo:
+                warnings.warn(f"{name!r} was learned from some of these photos, so its score flatters", stacklevel=2)
+            said = self._divide(photo[None], mask.shape)[1][0, 0].cpu() == self.classes.index(name)
+            counts += torch.stack([said & (mask == CLASS), said & (mask != UNKNOWN), mask == CLASS]).sum((1, 2))
+        return Score.of(*counts.tolist())
+
+    def doubts(self, name: str, photos: Iterable[Any], count: int = 6) -> list[int]:
+        """Indices of the photos that an added class is least sure of. Those that it has learned from are left out."""
+        known = self._lesson(name).cells.photo
+        new = ((index, photo) for index, photo in enumerate(self._photos(photos)) if fingerprint(photo) not in known)
+        return by_doubt({index: leads(self._memory, name, *self._divide(x[None], GRID)) for index, x in new})[:count]
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Scores (B, N, H, W) whose argmax indexes `classes`: a pixel has the network's label, or one cut from it."""
+        logits, labels = self._divide(images, images.shape[2:])
+        # A parent's parts may each fall below a rival that the whole of it beat, so the winner is lifted to the top.
+        return logits.scatter_(1, labels, logits.amax(1, keepdim=True) + 0.01) if self._memory.cuts else logits
+
+    def probabilities(self, images: Tensor, size: Sequence[int] | None = None) -> Tensor:
+        """(B, N, H, W). A parent and its children sum to what the network gave the parent."""
+        return self._divide(images, size or images.shape[2:])[0].softmax(1)
 
     def train(self, mode: bool = True) -> Cleave:
         """There is nothing to train, and the network's mode is its owner's."""
         return self
 
-    def settle(self, fixed_classes: list[str], fixed_cuts: list[Cut], lessons: list[Lesson]) -> None:
-        """Take on classes and cuts that are final, and the lessons after them. Only here do classes change."""
-        self.fixed_classes, self.fixed_cuts, self.lessons = fixed_classes, fixed_cuts, lessons
-        self.classes = [*fixed_classes, *(lesson.name for lesson in lessons)]
-        self.cuts = [*fixed_cuts, *(cut for lesson in lessons for cut in lesson.cuts)]
-        if self.cuts:
-            weights, biases = zip(*(cut.margins() for cut in self.cuts), strict=True)
-            self.weight, self.bias = (torch.cat(rows).to(self.weight.device) for rows in (weights, biases))
+    def get_extra_state(self) -> Tensor:
+        """The memory as one tensor of bytes, as exporters and safetensors take nothing but tensors."""
+        torch.save(self._memory.stored(), buffer := io.BytesIO())
+        return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).clone()
 
-    # Looking at images
+    def set_extra_state(self, state: Tensor) -> None:
+        memory = Memory.of(torch.load(io.BytesIO(state.cpu().numpy().tobytes()), weights_only=True))
+        if memory.classes[: self._known] != self.classes[: self._known]:
+            raise ValueError(f"this state is of a network with other classes: {memory.classes}")
+        self._adopt(memory)
+
+    def _adopt(self, memory: Memory) -> None:
+        self._memory, self.classes, self.layers = memory, list(memory.classes), memory.layers
+        lines = [torch.column_stack(cut.margins()) for cut in memory.cuts]
+        self.lines = torch.cat([torch.zeros(0), *lines]).to(self.lines.device)
+
+    def _lesson(self, name: str) -> Lesson:
+        if name not in self._memory.lessons:
+            raise ValueError(f"{name!r} was not added from painted photos, as {list(self._memory.lessons)} were")
+        return self._memory.lessons[name]
+
+    def _photos(self, given: Iterable[Any]) -> Iterator[Tensor]:
+        """One at a time. How they are prepared is judged from all of them, so that error comes last."""
+        extents = []
+        for photo in unbatched(given, 3):
+            extents.append(as_floats(torch.stack(photo.aminmax())))
+            yield photo.to(self.lines.device)
+        if not extents:
+            raise ValueError("there are no photos")
+        check_alike(torch.stack(extents), self._memory)
+
+    def _pairs(self, photos: Any, masks: Any, binary: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Without `masks`, `photos` yields pairs. If masks may be `binary` and none holds a 1, the class is 255."""
+        photos, masks = zip(*photos, strict=True) if masks is None else (photos, masks)
+        masks = [mask.cpu() for mask in unbatched(masks, 2)]
+        binary = binary and not any((mask == CLASS).any() for mask in masks)
+        for photo, mask in zip(self._photos(photos), masks, strict=True):
+            if mask.shape != photo.shape[1:]:
+                raise ValueError(f"a photo of {tuple(photo.shape[1:])} has a mask of {tuple(mask.shape)}")
+            if not ((mask == REST) | (mask == CLASS) | (mask.float() == UNKNOWN)).all():
+                raise ValueError(f"a mask holds 1 for the class, 0 and 255 (unknown), not {mask.unique()[:9].tolist()}")
+            yield photo, mask.byte() // (UNKNOWN if binary else 1)
+
+    def _sample(self, photo: Tensor, mask: Tensor | None = None) -> Cells:
+        return sample(photo, *self._look(photo[None]), mask)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        try:
+            output = self.net(images)
+        except RuntimeError as error:
+            if images.is_floating_point():
+                raise
+            raise ValueError(f"the network refuses {images.dtype}: make photos floats, as in its training") from error
+        if hasattr(output, "masks_queries_logits"):
+            raise ValueError("this network gives masks by query: wrap it to sum them by class, with torch.einsum")
+        logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+        logits = logits.get("out", logits.get("logits")) if isinstance(logits, dict) else logits
+        if not isinstance(logits, Tensor) or logits.dim() != 4 or logits.shape[1] not in (1, self._known):
+            got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise ValueError(f"with {self._known} classes the logits must be (B, {self._known}, h, w), not {got}")
+        if logits.shape[1] == 1 and self.classes[: self._known] != ["background"]:
+            raise ValueError("one channel has no background: return torch.cat([0 * logit, logit], 1), and name both")
+        return logits.float()
+
+    def _look(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The network's logits (B, K, h, w), and the features."""
+        if not self.layers:
+            with self._watching([name for name, _ in self.net.named_modules() if name], lambda x: x.shape) as shapes:
+                self._logits(images)
+            self.layers += pick_layers(shapes, images.shape[2:], self._known)
+        with self._watching(self.layers, unit) as outputs:
+            logits = self._logits(images)
+            encoded = [] if self.encoder is None else [unit(self.encoder(images))]
+        if len(outputs) < len(self.layers) or not (outputs or encoded):
+            raise ValueError("not each layer gives a map (B, C, h, w): name others as layers=, or give encoder=")
+        with torch.autocast(images.device.type, enabled=False):
+            return logits, features(logits, [*(outputs[name] for name in self.layers), *encoded])
+
+    def _coarse(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The network's logits, and each cut's margins (B, C - 1, h, w), neither yet enlarged."""
+        rows = [len(cut.members) - 1 for cut in self._memory.cuts]
+        if not sum(rows):
+            with self._watching([], unit):
+                logits = self._logits(images)
+            return logits, [logits[:, :0] for _ in rows]
+        logits, parts = self._look(images)
+        *weights, bias = self.lines.float().split([*(x.shape[1] for x in parts), 1], 1)
+        total = bias.reshape(1, -1, 1, 1)
+        with torch.autocast(images.device.type, enabled=False):
+            for x, weight in zip(parts[::-1], weights[::-1], strict=True):  # they are linear, so only they are enlarged
+                total = resize(total, x.shape[2:]) + (weight @ x.flatten(2)).unflatten(2, x.shape[2:])
+        return logits, list(total.split(rows, 1))
+
+    def _divide(self, images: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Logits (B, N, *size) in which each cut's members share its root's probability, and labels (B, 1, *size)."""
+        logits, all_margins = self._coarse(images)
+        logits = resize(logits, size).contiguous()
+        labels = logits.max(1, keepdim=True).indices
+        channels: dict[int, Tensor] = dict(enumerate(logits.split(1, 1)))
+        never = torch.full_like(logits[:, :1], -1e4)
+        for cut, coarse in zip(self._memory.cuts, all_margins, strict=True):
+            margins = [resize(coarse[:, row : row + 1], size) for row in range(len(cut.members) - 1)]
+            labels = cut.apply(labels, margins)
+            first = channels.pop(cut.root, never) - reduce(log_add, margins, torch.zeros(()))
+            for member, share in zip(cut.members, [first, *(first + margin for margin in margins)], strict=True):
+                channels[member] = log_add(channels[member], share) if member in channels else share
+        return torch.stack([channels.get(index, never)[:, 0] for index in range(len(self.classes))], 1), labels
 
     @contextmanager
-    def watching(self, layers: Iterable[str], keep: Callable[[Tensor], Any]) -> Iterator[dict[str, Any]]:
+    def _watching(self, layers: Iterable[str], keep: Callable[[Tensor], Any]) -> Iterator[dict[str, Any]]:
         """Collect the layers' maps, in eval mode. Afterwards the network is as it was."""
         outputs: dict[str, Any] = {}
 
@@ -520,193 +793,10 @@ class Cleave(nn.Module):
                 outputs.pop(name, None)  # a module that is called again moves to the end
                 outputs[name] = keep(output)
 
-        hooks = [self.net.get_submodule(name).register_forward_hook(partial(hook, name)) for name in layers]
-        training = [module for module in self.modules() if module.training]
-        try:
-            for module in training:
+        with ExitStack() as undo, torch.no_grad():
+            for name in layers:
+                undo.enter_context(self.net.get_submodule(name).register_forward_hook(partial(hook, name)))
+            for module in (module for module in self.modules() if module.training):
+                undo.callback(setattr, module, "training", True)
                 module.training = False
-            with torch.no_grad():
-                yield outputs
-        finally:
-            for module in training:
-                module.training = True
-            for each in hooks:
-                each.remove()
-
-    def logits(self, images: Tensor) -> Tensor:
-        output = self.net(images)
-        logits = getattr(output, "logits", output)
-        logits = logits["out"] if isinstance(logits, dict) else logits
-        if not isinstance(logits, Tensor) or logits.dim() != 4 or logits.shape[1] != self.known:
-            got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise ValueError(f"with {self.known} classes the logits must be (B, {self.known}, h, w), not {got}")
-        return logits.float()
-
-    def look(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The network's logits (B, K, h, w), and the features."""
-        if not self.layers:
-            with self.watching([name for name, _ in self.net.named_modules() if name], lambda x: x.shape) as shapes:
-                self.logits(images)
-            self.layers = pick_layers(shapes, images.shape[2:], self.known)
-        with self.watching(self.layers, unit) as outputs:
-            logits = self.logits(images)
-            encoded = [] if self.encoder is None else [unit(self.encoder(images))]
-        if len(outputs) < len(self.layers) or not (outputs or encoded):
-            raise ValueError(
-                "no layer, or not each, gives a map (B, C, h, w): name others as layers=, or give encoder="
-            )
-        with torch.autocast(images.device.type, enabled=False):
-            return logits, features(logits, [*(outputs[name] for name in self.layers), *encoded])
-
-    def coarse(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The network's logits, and each cut's margins (B, C - 1, h, w), neither yet enlarged."""
-        rows = [len(cut.members) - 1 for cut in self.cuts]
-        if not sum(rows):
-            with self.watching([], unit):
-                logits = self.logits(images)
-            return logits, [logits[:, :0] for _ in rows]
-        logits, parts = self.look(images)
-        weights = self.weight.float().split([x.shape[1] for x in parts], 1)
-        total = self.bias.float().view(1, -1, 1, 1)
-        with torch.autocast(images.device.type, enabled=False):
-            for x, weight in zip(parts[::-1], weights[::-1], strict=True):  # they are linear, so only they are enlarged
-                total = resize(total, x.shape[2:]) + (weight @ x.flatten(2)).unflatten(2, x.shape[2:])
-        return logits, list(total.split(rows, 1))
-
-    def divide(self, images: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Logits (B, N, *size) in which each cut's members share its root's probability, and labels (B, 1, *size)."""
-        logits, all_margins = self.coarse(images)
-        logits = resize(logits, size).contiguous()
-        labels = logits.max(1, keepdim=True).indices
-        channels: dict[int, Tensor] = dict(enumerate(logits.split(1, 1)))
-        never = torch.full_like(logits[:, :1], -1e4)
-        for cut, coarse in zip(self.cuts, all_margins, strict=True):
-            margins = [resize(coarse[:, row : row + 1], size) for row in range(len(cut.members) - 1)]
-            labels = cut.apply(labels, margins)
-            first = channels.pop(cut.root, never) - reduce(log_add, margins, torch.zeros(()))
-            for member, share in zip(cut.members, [first, *(first + margin for margin in margins)], strict=True):
-                channels[member] = log_add(channels[member], share) if member in channels else share
-        return torch.stack([channels.get(index, never)[:, 0] for index in range(len(self.classes))], 1), labels
-
-    def probabilities(self, images: Tensor, size: Sequence[int] | None = None) -> Tensor:
-        """(B, N, H, W). A parent and its children sum to what the network gave the parent."""
-        return self.divide(images, size or images.shape[2:])[0].softmax(1)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Scores (B, N, H, W) whose argmax indexes `classes`: a pixel has the network's label, or one cut from it."""
-        logits, labels = self.divide(images, images.shape[2:])
-        # A parent's parts may each fall below a rival that the whole of it beat, so the winner is lifted to the top.
-        return logits.scatter_(1, labels, logits.amax(1, keepdim=True) + 0.01) if self.cuts else logits
-
-    # Learning
-
-    def cells(self, photo: Tensor, mask: Tensor | None = None) -> Cells:
-        photo = torch.as_tensor(photo)
-        if photo.dim() != 3:
-            raise ValueError(
-                f"a photo is a tensor (3, H, W), prepared as the network expects, not {tuple(photo.shape)}"
-            )
-        if mask is not None:
-            mask = torch.as_tensor(mask).cpu()
-            if mask.shape != photo.shape[1:]:
-                raise ValueError(f"a photo of {tuple(photo.shape[1:])} has a mask of {tuple(mask.shape)}")
-            if not ((mask == 0) | (mask == 1) | (mask.float() == UNKNOWN)).all():
-                raise ValueError(f"a mask holds 1 for the class, 0 and 255 (unknown), not {mask.unique()[:9].tolist()}")
-            mask = mask.to(torch.uint8)
-        logits, parts = self.look(photo[None].to(self.device()))
-        if not logits.sum().isfinite():
-            raise ValueError("the network's logits for a photo are not finite: check how it is prepared")
-        return sample(logits, parts, mask)
-
-    def survey(self, images: Iterable[Tensor]) -> None:
-        """Look at ordinary photos (3, H, W), to know what else each class holds. They may hold the new classes too."""
-        self.keep_survey(map(self.cells, images))
-
-    def keep_survey(self, samples: Iterable[Cells]) -> None:
-        kept = [] if self.surveyed is None else [self.surveyed]
-        for cells in samples:
-            kept.append(cells)
-            if len(kept) == 1000:
-                kept = [joined(kept).thinned(10 * SURVEY_CELLS)]
-        if not kept:
-            raise ValueError("the survey has no photos")
-        self.surveyed = joined(kept).thinned(SURVEY_CELLS)
-        self.relearn(self.lessons, 0)
-
-    def add(self, name: str, photos: Iterable[Tensor], masks: Iterable[Tensor], parent: str | None = None) -> Found:
-        """Add a class, or more photos (3, H, W) of one. Masks (H, W): 1 is the class, 0 is not, 255 is unknown."""
-        samples = [self.cells(photo, mask) for photo, mask in zip(photos, masks, strict=True)]
-        if not samples:
-            raise ValueError(f"there are no photos of {name!r}")
-        return self.learn(name, joined(samples), () if parent is None else (parent,))
-
-    def learn(self, name: str, cells: Cells, parents: tuple[str, ...] = ()) -> Found:
-        if name in self.fixed_classes:
-            raise ValueError(f"the model has {name!r} already, and only a class that was added can get more photos")
-        names, lessons = [lesson.name for lesson in self.lessons], list(self.lessons)
-        index = names.index(name) if name in names else len(names)
-        if name in names:
-            lessons[index] = Lesson(name, parents or lessons[index].parents, joined([lessons[index].cells, cells]))
-        else:
-            lessons.append(Lesson(name, parents, cells))
-        self.relearn(lessons, index)
-        found = self.lessons[index].found
-        assert found is not None
-        return found
-
-    def remove(self, name: str) -> None:
-        """Make the model what it would be had the class never been added."""
-        names = [lesson.name for lesson in self.lessons]
-        if name not in names:
-            raise ValueError(f"{name!r} was not added: only {names} can be removed")
-        self.relearn([lesson for lesson in self.lessons if lesson.name != name], names.index(name))
-
-    def relearn(self, lessons: list[Lesson], first: int) -> None:
-        """Fit the lessons from `first` on, each on top of those before it. If one fails, the model stays as it was."""
-        done = lessons[:first]
-        for lesson in lessons[first:]:
-            classes = [*self.fixed_classes, *(each.name for each in done)]
-            cuts = [*self.fixed_cuts, *(cut for each in done for cut in each.cuts)]
-            with torch.autocast("cpu", enabled=False):
-                done.append(learned(lesson, classes, cuts, self.surveyed))
-        if done:
-            sizes = torch.tensor([len(lesson.cells.x) for lesson in done])
-            most = int(fill_evenly(sizes, LESSON_BYTES // done[0].cells.x.shape[1])[0])
-            done = [replace(lesson, cells=lesson.cells.thinned(most)) for lesson in done]
-        self.settle(self.fixed_classes, self.fixed_cuts, done)
-
-    # Saving
-
-    def memory(self) -> dict[str, Any]:
-        """All that has been learned, as tensors and built-in types."""
-        return {
-            "layers": self.layers,
-            "classes": self.fixed_classes,
-            "cuts": [cut._asdict() for cut in self.fixed_cuts],
-            "survey": self.surveyed and self.surveyed._asdict(),
-            "lessons": [
-                vars(each)
-                | {"cells": each.cells._asdict(), "cuts": [cut._asdict() for cut in each.cuts], "found": None}
-                for each in self.lessons
-            ],
-        }
-
-    def recall(self, memory: dict[str, Any]) -> None:
-        if memory["classes"][: self.known] != self.classes[: self.known]:
-            raise ValueError(f"this state is of a network with other classes: {memory['classes']}")
-        lessons = [
-            Lesson(each["name"], each["parents"], Cells(**each["cells"]), tuple(Cut(**cut) for cut in each["cuts"]))
-            for each in memory["lessons"]
-        ]
-        self.layers = list(memory["layers"])
-        self.surveyed = memory["survey"] and Cells(**memory["survey"])
-        self.settle(list(memory["classes"]), [Cut(**cut) for cut in memory["cuts"]], lessons)
-
-    def get_extra_state(self) -> Tensor:
-        """The memory as one tensor of bytes, as exporters and safetensors take nothing but tensors."""
-        buffer = io.BytesIO()
-        torch.save(self.memory(), buffer)
-        return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).clone()
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.recall(torch.load(io.BytesIO(state.cpu().numpy().tobytes()), weights_only=True))
+            yield outputs

@@ -1,7 +1,7 @@
 """Labelling photos with a checkpoint of any method: `Segmenter` from Python, and --predict."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cleo_seg import cleave, cleo, data, files, strips
-from cleo_seg.data import PHOTO_TYPES, Files, InputError, Plan, files_in, named
+from cleo_seg.data import PHOTO_TYPES, Files, InputError, Plan, Table, files_in, named
 from cleo_seg.errors import a_few, printable
 from cleo_seg.reading import hierarchy, images
+from cleo_seg.reading.scan import Checked, Scaled
 from cleo_seg.reports import pictures
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed import layers
@@ -51,13 +52,16 @@ class Segmenter:
         net = stored.network()
         self.widths = net.widths
         self.model = cleave.Cleave(Tapped(net, self.machine).eval(), stored.known, layers=Tapped.LAYERS)
-        if stored.cleave:
-            self.model.recall(stored.cleave["memory"])
         self.model.to(self.machine.device)
+        self.memory, self.stored = stored.memory()._replace(layers=Tapped.LAYERS), stored
 
     @property
     def classes(self) -> list[str]:
         return self.model.classes
+
+    def save(self, path: str | Path) -> None:
+        """Write a checkpoint, with the classes that `model` has now."""
+        self.checkpoint().save(Path(path))
 
     def __call__(self, photo: Any) -> Any:
         """Labels (H, W) uint8 for a path, a PIL image or an array, upright by its EXIF tag. Several give a list."""
@@ -75,9 +79,9 @@ class Segmenter:
 
     def label(self, batch: Tensor, size: Sequence[int]) -> Tensor:
         """Labels (B, *size) uint8 for photos (B, H, W, 3) uint8 at the network's scale."""
-        logits, margins = self.model.coarse(batch.movedim(3, 1))
+        logits, margins = self.model._coarse(batch.movedim(3, 1))
         each = zip(logits, *margins, strict=True)
-        return torch.stack([strips.label_in_tiles(own, size, self.model.cuts, others) for own, *others in each])
+        return torch.stack([strips.label_in_tiles(own, size, self.memory.cuts, others) for own, *others in each])
 
     def prepare(self, photo: Any) -> tuple[Tensor, tuple[int, int]]:
         """A photo as a batch (1, h, w, 3) at the network's scale, and its own height and width."""
@@ -88,6 +92,38 @@ class Segmenter:
         scaled = photo.resize(data.network_size(photo.size, self.recipe), Image.Resampling.BILINEAR)
         batch = torch.from_numpy(np.array(scaled))[None].to(self.machine.device, non_blocking=True)
         return batch, (photo.height, photo.width)
+
+    # For the rest of this package, which reaches into `model` only here
+
+    @property
+    def memory(self) -> cleave.Memory:
+        return self.model._memory
+
+    @memory.setter
+    def memory(self, memory: cleave.Memory) -> None:
+        self.model._adopt(memory)
+
+    def checkpoint(self) -> Checkpoint:
+        return self.stored.remembering(self.memory)
+
+    def each(self, samples: Sequence[Checked], table: Table) -> Iterator[tuple[Tensor, Tensor]]:
+        """This process's share of the photos (3, H, W) with their labels (H, W), both at the network's scale."""
+        for (image,), (labels,) in self.machine.load(Scaled(samples, table, self.recipe)) if samples else ():
+            yield image.movedim(2, 0), labels
+
+    def scaled(self, sample: Checked) -> np.ndarray:
+        return Scaled([sample], dict.fromkeys(sample.pixels, 0), self.recipe)[0][0]
+
+    def look(self, photo: Tensor) -> tuple[Tensor, list[Tensor]]:
+        return self.model._look(batch_of(photo))
+
+    def divide(self, photo: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return self.model._divide(batch_of(photo), size)
+
+
+def batch_of(photo: Tensor) -> Tensor:
+    """(1, 3, H, W), still channels-last."""
+    return photo.movedim(0, 2)[None].movedim(3, 1)
 
 
 def predictor(checkpoint: Checkpoint, machine: Machine) -> cleo.Predictor:

@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import segmentation
 from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.resnet import BasicBlock, ResNet
@@ -126,7 +128,7 @@ def test_save_and_load(model):
     fresh = Cleave(model.net, CLASSES)
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert fresh.classes == model.classes and torch.equal(fresh(BATCH), model(BATCH))
-    assert same(fresh.memory(), model.memory())
+    assert same(fresh._memory.stored(), model._memory.stored())
 
 
 def test_exports_give_the_same_labels_at_another_size(model, tmp_path):
@@ -146,7 +148,7 @@ def test_the_class_is_learned_also_with_named_layers_or_an_encoder():
         model = taught(untrained("unet"), **options)
         said = model(BATCH).argmax(1) == 3
         assert (said & truth).sum() / (said | truth).sum() > 0.6
-        assert all(words in str(model.found) for words in ("is split from", "left out", "of the surveyed"))
+        assert all(words in str(model.found) for words in ("is split from", "unmeasured", "of the surveyed"))
 
 
 def test_photos_of_any_sizes_and_masks_with_unknown_parts():
@@ -155,6 +157,73 @@ def test_photos_of_any_sizes_and_masks_with_unknown_parts():
     unknown = torch.full_like(masks[0], 255, dtype=torch.int64)
     model.add("new", [tall, photos[0], photos[1]], [tall_mask.numpy(), unknown, torch.where(masks[1], 1.0, 255.0)])
     assert (model(tall[None]).argmax(1)[0] == 3)[tall_mask].float().mean() > 0.6
+
+
+def test_what_people_hold_gives_the_same_model():
+    class InATuple(UNet):
+        def forward(self, x):
+            return super().forward(x), None
+
+    net, (photos, masks), survey = untrained("unet"), scenes(range(4)), torch.stack(scenes(range(10, 16))[0])
+    expected, stacked = taught(net)(BATCH), (torch.stack(photos), torch.stack(masks)[:, None])
+    (wrapped := InATuple()).load_state_dict(net.state_dict())
+    for given in (
+        (DataLoader(TensorDataset(*stacked), 3),),
+        (DataLoader(photos, 2), [mask[None].byte() * 255 for mask in masks]),
+        (photos[::-1] + photos[:1], masks[::-1] + masks[:1]),
+    ):
+        model = Cleave(wrapped, {"2": "c", "0": "a", "1": "b"})
+        model.survey(DataLoader(TensorDataset(survey, survey[:, 0]), 4))
+        model.survey(survey[:2])
+        model.add("new", *given)
+        assert model.classes == [*CLASSES, "new"] and torch.equal(model(BATCH), expected)
+
+
+def test_what_cannot_work_names_the_remedy():
+    net, (photos, masks) = untrained("unet"), scenes(range(2))
+    queries, model = nn.Identity(), taught(net)
+    queries.forward = lambda x: SimpleNamespace(masks_queries_logits=x)
+    for attempt, words in (
+        (lambda: Cleave(net, {"a": 0, "b": 1, "c": 2}), "must list"),
+        (lambda: Cleave(torch.compile(net, backend="eager"), CLASSES), "before torch.compile"),
+        (lambda: Cleave(nn.Conv2d(3, 1, 1), ["crack"]).survey(photos), "torch.cat"),
+        (lambda: Cleave(nn.Conv2d(3, 1, 1), ["road", "crack"]).survey(photos), "torch.cat"),
+        (lambda: Cleave(queries, CLASSES).survey(photos), "einsum"),
+        (lambda: model.survey([Image.new("RGB", (9, 9))]), "apply the transform"),
+        (lambda: model.survey([photos[0].movedim(0, 2)]), "apply the transform"),
+        (lambda: model.survey([photos[0].byte()]), "floats"),
+        (lambda: model.add("x", [128 * x + 128 for x in photos], masks), "in the same way"),
+        (lambda: model.add("x", [(x - x.min()) / (x.max() - x.min()) for x in photos], masks), "in the same way"),
+        (lambda: model.score("new", [3 * x for x in photos], masks), "in the same way"),
+        (lambda: model.doubts("a", photos), "was not added"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            attempt()
+    model.add("new", [photos[0] / 10], [masks[0] * 0])  # a dull photo is not prepared otherwise
+    assert model.classes == [*CLASSES, "new"]
+
+
+def test_a_newer_mask_replaces_the_older():
+    net, (photos, masks) = untrained("unet"), scenes(range(4))
+    model = taught(net)
+    model.add("new", photos[:1], [masks[0].flip(0)])
+    assert not torch.equal(model(BATCH), taught(net)(BATCH))
+    model.add("new", photos[:1], masks[:1])
+    assert torch.equal(model(BATCH), taught(net)(BATCH))
+
+
+def test_score_counts_the_known_pixels_of_any_class():
+    model, (photos, masks) = taught(untrained("unet")), scenes(range(20, 23), (4, 5))
+    truth = torch.stack(masks).long().index_fill(1, torch.arange(20), 255)
+    for name in ("new", "a"):
+        said, true = (model(BATCH).argmax(1) == model.classes.index(name)) & (truth != 255), truth == 1
+        said, true = said.numpy(), true.numpy()
+        hits, score = (said & true).sum(), model.score(name, photos, truth)
+        assert (score.iou, score.precision, score.recall) == pytest.approx(
+            (hits / (said | true).sum(), hits / said.sum(), hits / true.sum())
+        )
+    with pytest.warns(UserWarning, match="flatters"):
+        model.score("new", *scenes(range(1)))
 
 
 def test_logits_in_an_object_at_a_coarser_stride_with_ties():
@@ -194,8 +263,6 @@ def test_a_thinned_sample_stands_for_the_same_pixels(seed):
     torch.manual_seed(seed)
     label = torch.randint(6, (3000,)).square() // 7
     zeros = torch.zeros_like(label)
-    thin = cleave.Cells(torch.arange(3000)[:, None], label, zeros, zeros + 2.0, zeros, zeros, zeros).thinned(
-        100 + 500 * seed
-    )
+    thin = cleave.Cells(torch.arange(3000)[:, None], label, zeros, zeros + 2.0, *[zeros] * 4).thinned(100 + 500 * seed)
     assert len(thin.x.unique()) == len(thin.x) <= 100 + 500 * seed
     torch.testing.assert_close(thin.label.bincount(thin.pixels), 2.0 * label.bincount(), rtol=1e-4, atol=0)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shlex
 import shutil
 from functools import partial
 from unittest import mock
@@ -238,7 +239,105 @@ def test_what_add_refuses(world, added, tmp_path):
     assert "It calls them 'vehicle'" in add(photos, world.start, out, "--parent", "animal").err
     assert "gives 'tram' no value" in add(world.data, world.start, out, name="tram").err
     assert "hold 1, 2" in add(buses(shutil.copytree(photos, tmp_path / "two"), paint=2, count=1), world.start, out).err
-    assert "would be lost" in add(photos, added, added).err and not out.exists()
+    assert "would be lost" in add(photos, world.start, added, name="coach").err and not out.exists()
+    save(out.with_suffix(".png"), np.zeros((4, 4), np.uint8))
+    assert "new.png exists" in add(photos, world.start, out).err
+    assert "needs --data" in run("--add", "tram", "--without", photos, "--checkpoint", added, "--out", out).err
+    assert "was not added" in run("--remove", "animal", "--checkpoint", added, "--out", out).err
+
+
+def printed_scores(*flags):
+    """IoU, precision and recall by class."""
+    result = run(*flags)
+    assert result.status == 0, result.err
+    rows = (line.split() for line in result.out.splitlines()[2:])
+    return {row[0]: list(map(float, row[1:])) for row in rows if len(row) == 4 and row[1][0].isdigit()}
+
+
+def test_a_folder_is_scored_by_name_on_what_was_not_learned_from(world, added, tmp_path):
+    for index, truth in enumerate(world.truth):  # other numbers, another spelling, and a class that the model lacks
+        save(tmp_path / f"images/{index}.png", Image.open(world.data / f"val/images/{index}.png"))
+        save(
+            tmp_path / f"masks/{index}.png",
+            np.select([truth == 4, truth == 1, truth == 255], [2, 1, 255]).astype(np.uint8),
+        )
+    for part in ("images", "masks"):
+        shutil.copy(world.root / f"buses/{part}/0.png", tmp_path / part / "learned.png")
+    assert "does not name its classes" in run("--data", tmp_path, "--checkpoint", added).err
+    (tmp_path / "class_names.txt").write_text("background\nzebra\nBus")
+    said, true = (world.names(added) == "bus") & (world.truth != 255), world.truth == 4
+    expected = 100 * (said & true).sum() / np.array([(said | true).sum(), said.sum(), true.sum()])
+    by_list, by_tree = (printed_scores("--data", each, "--checkpoint", added) for each in (tmp_path, world.data))
+    assert list(by_list) == ["background", "bus"] and list(by_tree) == ["background", "animal", "vehicle", "bus"]
+    assert by_list["bus"] == by_tree["bus"] == pytest.approx(expected, abs=0.06)
+    assert "unmeasured" in add(world.root / "buses", world.start, tmp_path / "a.pt").out
+    assert "On 4 validation photos: IoU" in add(world.data, world.start, tmp_path / "b.pt").out
+
+
+def test_the_printed_command_answers_doubts_in_place(world, added, tmp_path):
+    name, model = "it's $(a) bus", shutil.copy(world.start, tmp_path / "my model.pt")
+    printed = add(world.root / "buses", model, model, "--photos", world.data / "val", name=name).out
+    command = shlex.split(printed.splitlines()[-1])
+    doubts = command[command.index("--without") + 1 : command.index("--data")]
+    assert len(doubts) == 4 and Image.open(model.with_suffix(".png")).height > 600
+    for index in (0, 2):  # these show a bus
+        command.remove(str(world.data / f"val/images/{index}.png"))
+    again = run(*command[2:])
+    assert "3 photos with it and 2 without" in again.out and "1.png" not in again.out, again.err
+    assert f"{name}  vehicle  3 photos with it and 2 without" in run("--checkpoint", model).out
+
+
+def test_several_classes_at_once_and_removing_them(world, tmp_path):
+    both, one = tmp_path / "both.pt", tmp_path / "one.pt"
+    photos = wide_farm(tmp_path / "data", entry_with(), seed=3)
+    assert run("--add", "car", "bus", "--data", photos, "--checkpoint", world.start, "--out", both).status == 0
+    assert add(photos, world.start, one).status == add(photos, one, tmp_path / "two.pt", name="car").status == 0
+    assert (world.names(both) == world.names(tmp_path / "two.pt")).all() and {"car", "bus"} < {*world.names(both).flat}
+    assert run("--remove", "car", "--checkpoint", both, "--out", both).status == 0
+    assert stored(both)["tasks"] == stored(one)["tasks"] and (world.names(both) == world.names(one)).all()
+
+
+def test_a_class_from_python_is_saved(world, added, tmp_path):
+    segmenter, folder = Segmenter(world.start), world.root / "buses"
+    photos, masks = (
+        [np.array(Image.open(folder / f"{part}/{i}.png")) for i in range(3)] for part in ("images", "masks")
+    )
+    segmenter.model.add("bus", [torch.from_numpy(photo).movedim(2, 0) / 255 for photo in photos], masks)
+    segmenter.save(tmp_path / "saved.pt")
+    assert stored(tmp_path / "saved.pt")["paths"] == stored(added)["paths"]
+    assert (world.names(tmp_path / "saved.pt") == world.names(added)).mean() > 0.999
+    assert "3 photos with it" in add(folder, tmp_path / "saved.pt", tmp_path / "again.pt").out
+
+
+def export_of(root, kind):
+    """Three photos with their buses drawn or clicked, and two with buses that nobody has painted."""
+    images, annotations = [], []
+    for index in range(5):
+        photo, mask = blocks(range(6), [8, index], side=SIDE)
+        save(root / f"{index}.png", photo)
+        corners = {value: (SIDE * np.argwhere(mask[::SIDE, ::SIDE] == value)[:, ::-1]).tolist() for value in (3, 4)}
+        images.append({"id": index, "file_name": f"{index}.png", "width": 4 * SIDE, "height": 3 * SIDE})
+        if index < 3 and kind == "coco":
+            boxes = [[x, y, x + SIDE, y, x + SIDE, y + SIDE, x, y + SIDE] for x, y in corners[4]]
+            annotations.append({"image_id": index, "category_id": 1, "segmentation": boxes})
+        elif index < 3:
+            points = [(name, [x + 16, y + 16]) for name, value in (("bus", 4), ("no", 3)) for x, y in corners[value]]
+            shapes = [{"label": name, "shape_type": "point", "points": [point]} for name, point in points]
+            (root / f"{index}.json").write_text(json.dumps({"shapes": shapes}))
+    if kind == "coco":
+        content = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "bus"}]}
+        (root / "coco.json").write_text(json.dumps(content))
+    return root
+
+
+@pytest.mark.parametrize("kind", ["coco", "clicks"])
+def test_unpainted_photos_of_an_export_join_the_survey(world, tmp_path, kind):
+    result = add(export_of(tmp_path / "export", kind), world.start, tmp_path / "new.pt")
+    assert "3 photos with it and 0 without" in result.out and "Surveying 2 photos" in result.out, result.err
+    names, vehicle = world.names(tmp_path / "new.pt"), world.before == "vehicle"
+    assert (names == "bus")[vehicle & (world.truth == 4)].mean() > 0.6 > (names == "bus")[world.truth == 3].mean() * 3
+    if kind == "clicks":  # what is not clicked is unknown
+        assert stored(tmp_path / "new.pt")["cleave"]["memory"]["lessons"][0]["cells"]["pixels"].sum() < 0.05
 
 
 def test_segmenter_takes_arrays_and_lists_and_gives_probabilities(world, added):

@@ -2,8 +2,7 @@
 
 import copy
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +13,13 @@ from cleo_seg import cleave, files
 from cleo_seg.cleave_method import subtraction
 from cleo_seg.data import BACKGROUND, VOID, Crops, InputError, Plan, Table
 from cleo_seg.predict import Segmenter
-from cleo_seg.reading.scan import Checked, Scaled
+from cleo_seg.reading.scan import Checked
 from cleo_seg.runs import migration
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.run import StoredRun
 
 DRAWS = 40_000  # pixels to take the covariance from, but from 128 to 1024 a photo
+PLENTY = 60  # photos, beyond which each gives fewer cells
 LATTICE = 24  # a photo's labels are remembered at this many points a side, to check what is subtracted
 type Split = tuple[dict[str, Any], int]  # Cleave's state after a task, and how many images that took
 
@@ -36,18 +36,10 @@ class CleaveRun(StoredRun):
         state, images = by_subtraction(self, task, previous, samples) or ({}, len(samples))
         if not state:
             self.machine.say(f"{self.name}, task {task}: one pass over all {images} images")
-            state["memory"] = by_cells(Segmenter(previous, self.machine), self.plan, task, samples).memory()
+            state["memory"] = by_cells(Segmenter(previous, self.machine), self.plan, task, samples).stored()
         facts = {"images": images, "steps": 0, "seconds": time.perf_counter() - started}
         network = {"network": previous.weights, "shaped_by": previous.shaped_by, "probe": previous.probe}
         return Checkpoint.of(self.about(task) | network | {"cleave": state, "facts": facts})
-
-
-def passes(
-    segmenter: Segmenter, samples: Sequence[Checked], table: Table
-) -> Iterator[tuple[Tensor, Tensor, list[Tensor], Tensor]]:
-    """This process's share of the photos: each one's pixels, logits, features and labels (H, W)."""
-    for image, (labels,) in segmenter.machine.load(Scaled(samples, table, segmenter.recipe)):
-        yield image, *segmenter.model.look(image.movedim(3, 1)), labels
 
 
 # On task 0's photos, by subtraction
@@ -67,12 +59,13 @@ def survey(run: StoredRun, checkpoint: Checkpoint, samples: list[Checked]) -> Ch
     totals = torch.zeros(len(checkpoint.classes), 1 + width, dtype=torch.float64, device=machine.device)
     moments, square = torch.zeros_like(totals), torch.zeros(width, width, device=machine.device)
     draws, cells, lattices = min(max(DRAWS // len(samples), 128), 1024), [], []
-    for image, logits, parts, labels in passes(segmenter, samples, run.plan.training_labels(0)):
+    for image, labels in segmenter.each(samples, run.plan.training_labels(0)):
+        logits, parts = segmenter.look(image)
         subtraction.add_pixels(totals, parts, labels.long())
         subtraction.add_draws(moments, square, parts, labels, draws, seed=int(image.sum()))
-        cells.append(cleave.sample(logits, parts, photos=[len(samples)]))  # for --add, and not for the protocol
+        cells.append(cleave.sample(image, logits, parts, share=survey_share(len(samples))))  # for --add alone
         lattices.append(lattice(labels))
-    segmenter.model.keep_survey(machine.gathered(cells))
+    memory = segmenter.memory.surveying(machine.gathered(cells))
     statistics = {
         "photos": files.digest([sample.digests[0] for sample in samples]),
         "dtype": str(machine.dtype),
@@ -81,7 +74,7 @@ def survey(run: StoredRun, checkpoint: Checkpoint, samples: list[Checked]) -> Ch
         "factor": subtraction.covariance_factor(machine.total(moments).cpu(), machine.total(square).cpu()),
     }
     facts = checkpoint.facts | {"seconds": checkpoint.facts["seconds"] + time.perf_counter() - started}
-    return replace(checkpoint, cleave={"memory": segmenter.model.memory(), "sums": statistics}, facts=facts)
+    return replace(checkpoint, cleave={"memory": memory.stored(), "sums": statistics}, facts=facts)
 
 
 def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: list[Checked]) -> Split | None:
@@ -102,8 +95,8 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
     segmenter, parent = Segmenter(previous, machine), torch.tensor(plan.parents(task))
     totals = statistics["totals"].new_zeros(len(parent), statistics["totals"].shape[1], device=machine.device)
     lattices = []
-    for _, _, parts, labels in passes(segmenter, [samples[index] for index in chosen], table):
-        subtraction.add_pixels(totals, parts, labels.masked_fill(labels < known, VOID).long())
+    for image, labels in segmenter.each([samples[index] for index in chosen], table):
+        subtraction.add_pixels(totals, segmenter.look(image)[1], labels.masked_fill(labels < known, VOID).long())
         lattices.append(lattice(labels))
     children = machine.total(totals)[known:].cpu()
     totals = torch.cat([statistics["totals"].index_add(0, parent[known:], children, alpha=-1), children])
@@ -119,53 +112,74 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
         machine.say("  task 0's masks did not give all of these pixels to their parents, so nothing is subtracted")
         return None
 
-    names, model = plan.channels(task), segmenter.model
+    names = plan.channels(task)
     root = torch.tensor([names.index(plan.class_of(name, 0)) for name in names])
-    model.settle(names, subtraction.solve(totals, statistics["factor"], root), [])
-    return {"memory": model.memory(), "sums": statistics}, len(chosen)
+    memory = segmenter.memory._replace(classes=names, cuts=subtraction.solve(totals, statistics["factor"], root))
+    return {"memory": memory.stored(), "sums": statistics}, len(chosen)
 
 
 # On other photos than task 0's, each new class is learned from cells, as --add learns one
 
 
-def painted_cells(segmenter: Segmenter, samples: Sequence[Checked], table: Table) -> cleave.Cells:
-    held = Counter(label for sample in samples for label in {table[value] for value in sample.pixels})
-    photos = [len(samples), *(held[label] for label in range(1, VOID))]
-    looks = passes(segmenter, samples, table)
-    cells = [cleave.sample(logits, parts, labels.cpu(), photos) for _, logits, parts, labels in looks]
-    return cleave.joined(segmenter.machine.gathered(cells))
+def survey_share(photos: int) -> float:
+    return min(PLENTY / max(photos, 1), 1) ** 0.5
 
 
-def by_cells(segmenter: Segmenter, plan: Plan, task: int, samples: Sequence[Checked]) -> cleave.Cleave:
+def painted_cells(
+    segmenter: Segmenter, samples: Sequence[Checked], table: Table, classes: Mapping[str, Sequence[int]]
+) -> dict[str, list[cleave.Cells]]:
+    """For each class, given as its labels in `table`, every photo's cells from one pass."""
+    labels_in = [{table[value] for value in sample.pixels} for sample in samples]
+    showing = {name: sum(not each.isdisjoint(own) for each in labels_in) for name, own in classes.items()}
+    found = []
+    for image, labels in segmenter.each(samples, table):
+        look, labels = segmenter.look(image), labels.cpu()
+        blank = labels.where(labels == VOID, 0)
+        without = cleave.sample(image, *look, blank, min(PLENTY / len(samples), 1))
+        found.append(dict.fromkeys(classes, without))
+        for name, own in classes.items():
+            if (inside := torch.isin(labels, labels.new_tensor(own))).any():
+                found[-1][name] = cleave.sample(image, *look, blank + inside, min(PLENTY / showing[name], 1))
+    found = segmenter.machine.gathered(found)
+    return {name: [each[name] for each in found] for name in classes}
+
+
+def by_cells(segmenter: Segmenter, plan: Plan, task: int, samples: Sequence[Checked]) -> cleave.Memory:
     """The model stands in for the old labels, and every photo counts."""
-    model, known, owned = segmenter.model, plan.channels(task - 1), plan.owned(task)
-    cells = painted_cells(segmenter, samples, plan.training_labels(task))
-    for label, name in enumerate(plan.tasks[task], len(known)):
-        lesson = cells.of_class(label)
-        if not lesson.paint.any():
-            if owned[name]:
-                raise InputError(f"no training photo shows {name!r}: paint it, or take it out of task {task}")
-            model.settle([*model.classes, name], model.cuts, [])  # its children have taken all of it
-            continue
-        parent = plan.parent_of[name]
+    memory, known, owned = segmenter.memory, plan.channels(task - 1), plan.owned(task)
+    labels = {name: [label] for label, name in enumerate(plan.tasks[task], len(known))}
+    lessons, empty = {}, []
+    for name, cells in painted_cells(segmenter, samples, plan.training_labels(task), labels).items():
+        # The model may give the pixels to a relative of the parent. Added siblings are rivals, and no parents.
+        parent, root = plan.parent_of[name], plan.class_of(name, 0)
+        family = [each for each in known if plan.class_of(each, 0) == root]
+        relatives = [each for each in family if each in plan.paths[name] or each not in memory.lessons]
         at_the_top = parent == BACKGROUND and BACKGROUND not in plan.paths[name]
-        family = [each for each in known if plan.class_of(each, 0) == plan.class_of(name, 0)]
-        try:
-            found = model.learn(name, lesson, () if at_the_top else tuple(dict.fromkeys([parent, *family])))
-        except ValueError as error:
-            raise InputError(f"task {task}: {error}") from None
-        segmenter.machine.say(*(f"  {line}" for line in str(found).splitlines()))
-    for parent in known[1:]:
-        if not owned[parent] and parent in map(plan.parent_of.get, plan.tasks[task]):
-            share_out(model, parent, [name for name in plan.tasks[task] if plan.parent_of[name] == parent])
-    return model
+        if any(each.paint.any() for each in cells):
+            lessons[name] = memory.with_photos(
+                name, cells, [] if at_the_top else [*dict.fromkeys([parent, *relatives])]
+            )
+        elif owned[name]:
+            raise InputError(f"no training photo shows {name!r}: paint it, or take it out of task {task}")
+        else:  # its children have taken all of it
+            empty.append(name)
+    try:
+        memory = memory.taught(memory.lessons | lessons)
+    except ValueError as error:
+        raise InputError(f"task {task}: {error}") from None
+    for name in lessons:
+        segmenter.machine.say(*(f"  {line}" for line in str(cleave.Found.of(memory, name)).splitlines()[:-1]))
+    emptied = [name for name in known[1:] if not owned[name] and name in map(plan.parent_of.get, lessons)]
+    return made_final(memory, plan.channels(task), emptied) if empty or emptied else memory
 
 
-def share_out(model: cleave.Cleave, parent: str, children: list[str]) -> None:
-    """A parent that has lost all its leaves has no remainder: what no child has claimed goes to the nearest."""
-    rows = {cut.members[1]: cut for cut in model.cuts if len(cut.members) == 2}
-    members = [index for index in map(model.classes.index, children) if index in rows]
-    if members:
-        weight = torch.stack([rows[index].weight[1] for index in members])
-        bias = torch.stack([rows[index].bias[1] for index in members])
-        model.settle(model.classes, [*model.cuts, cleave.Cut(model.classes.index(parent), members, weight, bias)], [])
+def made_final(memory: cleave.Memory, classes: list[str], emptied: list[str]) -> cleave.Memory:
+    """The cuts as they are, for `classes`. An `emptied` parent has no remainder: it all goes to the nearest child."""
+    channel, cuts = [classes.index(name) for name in memory.classes], []
+    for nth, (root, members, weight, bias) in enumerate(memory.cuts):
+        is_last = all(later.root != root for later in memory.cuts[nth + 1 :])
+        kept = slice(
+            1 if is_last and members[0] == root and memory.classes[root] in emptied and members[1:] else 0, None
+        )
+        cuts.append(cleave.Cut(channel[root], [channel[each] for each in members[kept]], weight[kept], bias[kept]))
+    return memory._replace(classes=classes, cuts=cuts, lessons={}, fits={})

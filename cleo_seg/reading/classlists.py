@@ -6,9 +6,9 @@ from pathlib import Path
 
 from cleo_seg.data import BACKGROUND, VOID, InputError, Plan, Value, read_lines
 from cleo_seg.reading import hierarchy
+from cleo_seg.reading.shapes import IGNORE
 
 FILE_NAMES = ("class_names.txt", "labelmap.txt", "_classes.csv")
-IGNORE = "__ignore__"  # labelme's name for void
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,11 @@ class Pair(NamedTuple):
     drawing: shapes.Drawing | None = None  # if `mask` is a JSON file
 
 
+def blank(photo: Path) -> Pair:
+    """A photo on which nothing is drawn."""
+    return Pair(photo, photo, shapes.Drawing(None, []))
+
+
 @dataclass
 class Found:
     """What a data folder holds, before any image is opened."""
@@ -39,10 +44,11 @@ class Found:
             self.splits[split] += [Pair(*pair) for pair in pairs]
 
 
-def find(root: Path, layout: str = "own") -> Found:
+def find(root: Path, layout: str = "own", wanted: Collection[str] = ()) -> Found:
+    """With classes that are `wanted` from it, a labelme folder may hold clicks, and photos without a JSON file."""
     found = Found()
     if layout == "own":
-        own(root, found)
+        own(root, found, wanted)
     elif str(layout) in data.READERS:
         found.extend(data.find_pairs(root, layout, found.problems))
     else:
@@ -50,7 +56,7 @@ def find(root: Path, layout: str = "own") -> Found:
     return found
 
 
-def own(root: Path, found: Found) -> None:
+def own(root: Path, found: Found, wanted: Collection[str]) -> None:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder: point --data at the dataset")
     if any(root.glob("task-*-annotation-*")) or any(root.glob("*/*/task-*-annotation-*")):
@@ -62,7 +68,7 @@ def own(root: Path, found: Found) -> None:
     splits = split_folders(root)
     photo_folders = folders_for(root, PHOTOS) or splits or {"train": root}
     mask_folders = folders_for(root, MASKS)
-    if mask_folders or not (add_labelme(root, photo_folders, found) or add_coco(root, found)):
+    if mask_folders or not (add_labelme(root, photo_folders, found, wanted) or add_coco(root, found)):
         add_masks(root, photo_folders, mask_folders, found)
     if not any(found.splits.values()):
         holds = a_few((entry.name for entry in entries(root)), 8) or "nothing"
@@ -182,7 +188,7 @@ def read_class_list(folders: list[Path], found: Found) -> None:
                 raise InputError(f"{paths[0]} and {path} list different classes: export both splits together")
 
 
-def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found) -> bool:
+def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found, wanted: Collection[str]) -> bool:
     """NAME.json beside each photo, or in a folder where its mask would be. Returns whether there is any."""
     names, lines, before = set[str](), 0, len(found.problems)
     for split, folder in photo_folders.items():
@@ -195,7 +201,7 @@ def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found) -> boo
         for name, path in texts.items():
             try:
                 if "shapes" in (content := files.read_record(path)):
-                    drawings[path], passed_over = shapes.labelme(path, content)
+                    drawings[path], passed_over = shapes.labelme(path, content, wanted)
                     names.update(drawings[path].names)
                     lines += passed_over
             except InputError as error:
@@ -205,12 +211,13 @@ def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found) -> boo
             photos = named(listing, PHOTO_TYPES, found.problems)
             photos = {name: path for name, path in photos.items() if name not in damaged}
             texts = {name: path for name, path in texts.items() if path in drawings}
+            bare = [blank(photos.pop(name)) for name in sorted(photos.keys() - texts.keys()) if wanted]
             pairs = data.pair_up(photos, texts, found.problems)
-            found.splits[split] = [Pair(photo, text, drawings[text]) for photo, text in pairs]
+            found.splits[split] = [Pair(photo, text, drawings[text]) for photo, text in pairs] + bare
     if lines:
         found.notes.append(f"Not read: {lines} points and lines, which have no area")
     if names:
-        ours = zip(sorted(names - {data.BACKGROUND, classlists.IGNORE}), range(1, data.VOID), strict=False)
+        ours = zip(sorted(names - {data.BACKGROUND, shapes.IGNORE}), range(1, data.VOID), strict=False)
         found.classes = classlists.completed(root, dict(ours), numbered=False)
     return bool(names or found.problems[before:])
 

@@ -77,7 +77,7 @@ class Scan:
         def opened(pair: Pair) -> Checked | str:
             try:
                 stamps = [files.stamp(pair.photo), files.stamp(pair.mask)]
-                key = files.digest([str(pair.photo), str(pair.mask), stamps])
+                key = files.digest([str(pair.photo), str(pair.mask), stamps, pair.drawing and pair.drawing.is_clicked])
                 facts = fresh[key] = known.get(key) or inspect(pair, own_data)
             except (InputError, OSError) as error:
                 return str(error)

@@ -5,7 +5,7 @@ import io
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +17,15 @@ from PIL import Image, ImageDraw
 from cleo_seg.data import BACKGROUND, MAX_SIDE, InputError, Size
 from cleo_seg.reading import hierarchy, images
 
-WITHOUT_AREA = ("point", "points", "line", "linestrip")
+POINTS, LINES = ("point", "points"), ("line", "linestrip")
+CLICK = 0.015  # its radius, as a share of the photo's shorter side, so that it outlasts shrinking
+IGNORE = "__ignore__"  # labelme's name for void
 MAX_COORDINATE = 5 * MAX_SIDE
 
 
 class Shape(NamedTuple):
     name: str
-    kind: str  # polygon, rectangle, circle, mask, or runs: COCO's run lengths
+    kind: str  # polygon, rectangle, circle, click, mask, or runs: COCO's run lengths
     area: float
     content: Any
 
@@ -40,6 +42,10 @@ class Drawing:
         """What each code in the mask stands for."""
         return [BACKGROUND, *sorted({shape.name for shape in self.shapes} - {BACKGROUND})]
 
+    @property
+    def is_clicked(self) -> bool:
+        return any(shape.kind == "click" for shape in self.shapes)
+
     def layers(self) -> list[tuple[int, Shape]]:
         """Each shape with its code, from the bottom up."""
         code = {name: index for index, name in enumerate(self.names)}
@@ -51,6 +57,8 @@ class Drawing:
         for code, shape in self.layers():
             if shape.kind == "runs":
                 paste_runs(mask, code, shape.content)
+            elif shape.kind == "click":
+                draw.circle(shape.content, CLICK * min(size), fill=code, outline=code)
             elif shape.kind == "mask":
                 corner, png = shape.content
                 mask.paste(code, corner, Image.fromarray(np.asarray(Image.open(io.BytesIO(png)).convert("L")) > 0))
@@ -99,13 +107,25 @@ def coordinates(raw: Any) -> np.ndarray:
 # labelme
 
 
-def labelme(path: Path, content: dict[str, Any]) -> tuple[Drawing, int]:
-    """The drawing in one of labelme's files, and how many of its shapes have no area."""
+def labelme(path: Path, content: dict[str, Any], wanted: Collection[str] = ()) -> tuple[Drawing, int]:
+    """The drawing in one of labelme's files, and how many of its shapes are passed over as they have no area.
+
+    Points are clicks where one is of a `wanted` class, or there is nothing else. What no shape covers is then unknown.
+    """
     with understood(path, "labelme's JSON"):
-        shapes = [labelme_shape(raw) for raw in content["shapes"] if raw.get("shape_type") not in WITHOUT_AREA]
+        shapes = [labelme_shape(raw) for raw in content["shapes"] if raw.get("shape_type") not in POINTS + LINES]
+        points = [raw for raw in content["shapes"] if wanted and raw.get("shape_type") in POINTS]
+        clicks = [
+            Shape(hierarchy.parse_name(raw["label"]), "click", 0, point)
+            for raw in points
+            for point in coordinates(raw["points"]).tolist()
+        ]
+        passed_over = len(content["shapes"]) - len(shapes)
+        if clicks and (not shapes or {each.name.casefold() for each in clicks} & set(map(str.casefold, wanted))):
+            shapes += [*clicks, Shape(IGNORE, "rectangle", math.inf, [0, 0, MAX_SIDE, MAX_SIDE])]
+            passed_over -= len(points)
         width, height = content.get("imageWidth"), content.get("imageHeight")
-        size = (int(width), int(height)) if width and height else None
-        return Drawing(size, shapes), len(content["shapes"]) - len(shapes)
+        return Drawing((int(width), int(height)) if width and height else None, shapes), passed_over
 
 
 def labelme_shape(raw: dict[str, Any]) -> Shape:

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from cleo_seg import files, methods, model
-from cleo_seg.data import InputError, Plan, Recipe, Value
+from cleo_seg.cleave import Memory
+from cleo_seg.data import BACKGROUND, InputError, Plan, Recipe, Value, remainder
 from cleo_seg.runs import migration
 
 BRANCH = "stages.0.0.conv2.a.0"  # one of RCIL's, which has a bias once it was merged
@@ -74,6 +76,32 @@ class Checkpoint:
             return False
         return self.probe is None or not (net.probe() - self.probe).abs().max() > 1e-3 * self.probe.abs().max()
 
+    def memory(self) -> Memory:
+        return Memory.of(self.cleave["memory"]) if self.cleave else Memory(self.known, [])
+
+    def remembering(self, memory: Memory) -> Self:
+        """With another memory. A class that is new in it is a task of its own, below its first parent."""
+        before = self.memory()
+        if (memory.classes, memory.fits.keys()) == (before.classes, before.fits.keys()):
+            return replace(self, cleave=self.cleave | {"memory": memory.stored()}) if memory.survey else self
+        new = memory.classes
+        old = [
+            name for name in self.classes if name in new
+        ]  # one that was removed and added again has moved to the end
+        kept = [name for name, _ in takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))]
+        tasks = [[name for name in names if name in kept] for names in self.tasks]
+        plan = Plan("", [*filter(None, tasks), *([name] for name in new if name not in kept)], self.paths)
+        paths, valued = dict(self.paths), set((self.values or {}).values())
+        for name in set(self.classes).difference(new, valued).intersection(self.plan.leaves):
+            del paths[name]
+        for name, lesson in memory.lessons.items():
+            parent = next(iter(lesson.held))
+            if name not in kept or next(iter(before.lessons[name].held), parent) != parent:
+                paths = grafted(replace(plan, paths=paths), name, parent)
+        return replace(
+            self, method="cleave", tasks=plan.tasks, paths=paths, cleave={"memory": memory.stored()}, facts={}
+        )
+
     def save(self, path: Path) -> None:
         content = {each.name: getattr(self, each.name) for each in fields(self)}
         content["network"], content["settings"] = content.pop("weights"), content.pop("recipe")._asdict()
@@ -90,3 +118,15 @@ class Checkpoint:
             return cls.of(migration.load(path))
         except KeyError, TypeError, ValueError:
             raise InputError(f"{path} is not a finished task's checkpoint: give a METHOD/taskN.pt of a run") from None
+
+
+def grafted(plan: Plan, name: str, parent: str) -> dict[str, list[str]]:
+    """The plan's tree, with a class and what lies below it moved under `parent`, if it is not there."""
+    paths, above = dict(plan.paths), [] if parent == BACKGROUND else plan.paths[parent]
+    if parent != BACKGROUND and parent in plan.leaves:
+        paths |= remainder(parent, paths)
+    if name not in paths or plan.parent_of[name] != parent:
+        for node, path in (paths | {name: [name]}).items():
+            if name in path:
+                paths[node] = [*above, *path[path.index(name) :]]
+    return paths

@@ -43,10 +43,11 @@ def cleave_state(state: dict[str, Any], plan: Plan, trained_to: int) -> dict[str
             x=(127 * (sums / count + noise)).round().clamp(-127, 127).to(torch.int8),
             label=zeros + classes.index(plan.class_of(name, trained_to)),
             paint=zeros,
-            pixels=zeros + float(count) / CELLS_PER_CLASS,
-            photo=torch.arange(CELLS_PER_CLASS),
+            pixels=zeros + float(count / totals[:, 0].sum()) * len(classes),
+            photo=torch.arange(CELLS_PER_CLASS) + CELLS_PER_CLASS * classes.index(name),
             apart=zeros == 0,
             company=zeros + 0.5,  # unknown: about that of photos of a few things each
+            extent=torch.zeros(CELLS_PER_CLASS, 2),
         )
         for name, count, sums in zip(classes, totals[:, 0], totals[:, 1:], strict=True)
         if count > 0.5

@@ -1,171 +1,192 @@
-"""--add: a new class for any checkpoint, from a folder in which it is painted."""
+"""--add and --remove: a checkpoint's classes changed, from a folder in which they are painted and from answers."""
 
 import re
+import shlex
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
+from torch import Tensor
 
-from cleo_seg import cleave, errors, files
-from cleo_seg.cleave_method.run import painted_cells
-from cleo_seg.data import BACKGROUND, PHOTO_TYPES, VOID, InputError, Table, Value, files_in, remainder
-from cleo_seg.errors import a_few
+from cleo_seg import cleave, files
+from cleo_seg.cleave_method.run import painted_cells, survey_share
+from cleo_seg.data import PHOTO_TYPES, InputError, files_in
 from cleo_seg.predict import Segmenter
-from cleo_seg.reading import classlists, dataset, hierarchy, layouts
-from cleo_seg.reading.scan import Checked, Scaled, Scan
-from cleo_seg.reports import pictures
+from cleo_seg.reading import dataset, hierarchy, layouts
+from cleo_seg.reading.scan import Checked
+from cleo_seg.reports import review
 from cleo_seg.runs import migration
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine
+from cleo_seg.using import labelled, scoring
 
-CHILD, PARENT = (255, 140, 0), (0, 110, 255)  # orange and blue, which colour-blind readers tell apart too
-SHOWN = 3  # painted photos in the picture, and as many of the survey's
+SUREST, DOUBTS = 3, 6  # photos in the picture
 
 
 def add(args: Namespace, machine: Machine) -> None:
-    name, start = hierarchy.parse_name(args.add), Checkpoint.load(args.checkpoint)
-    origin, picture = files.digest([files.digest(args.checkpoint), name]), args.out.with_suffix(".png")
-    if len(start.classes) >= hierarchy.MAX_CLASSES and name not in start.classes:
-        raise InputError(f"{args.checkpoint} is at the limit of {hierarchy.MAX_CLASSES} classes")
-    samples, table, bits = read_painted(args, name, start.bits, machine)
-    unpainted = find_unpainted(args.photos) if args.photos else []
+    names, start = list(dict.fromkeys(map(hierarchy.parse_name, args.add))), Checkpoint.load(args.checkpoint)
+    folder, unpainted, without, bits = read(args, names, start, machine)
     if args.check:
         return machine.say("No problems found.")
-    check_output(args.out, picture, origin)
+    origin, picture = files.digest([files.digest(args.checkpoint), *names]), args.out.with_suffix(".png")
+    again = check_output(args.out, args.checkpoint, origin)
+    if picture.exists() and not (again or review.is_ours(picture)):
+        raise InputError(f"{picture} exists, and would be lost: choose another --out")
 
-    start = replace(start, bits=bits)
-    segmenter = Segmenter(start, machine)
-    model = segmenter.model
-    shown = choose_shown(segmenter, samples, table, unpainted)
-    before = segmenter(shown)
+    painted = folder.training if folder else []
+    segmenter = Segmenter(replace(start, bits=bits, seen=dataset.fingerprints(painted + without, start)), machine)
+    samples = painted_cells(segmenter, without, {0: 0}, dict.fromkeys(names, []))
+    if folder:  # answers come last, as they overrule a mask
+        cells = painted_cells(segmenter, painted, folder.table, {name: folder.labels_of(name) for name in names})
+        samples = {name: cells[name] + samples[name] for name in names}
     parents = (hierarchy.parse_name(args.parent, start.classes),) if args.parent else ()
     try:
-        if unpainted:
-            machine.say(f"Surveying {len(unpainted)} photos")
-            looks = (model.look(segmenter.prepare(path)[0].movedim(3, 1)) for path in unpainted)
-            model.keep_survey(cleave.sample(logits, parts, photos=[len(unpainted)]) for logits, parts in looks)
-        found = model.learn(name, painted_cells(segmenter, samples, table), parents)
+        memory = surveyed(segmenter, unpainted)
+        lessons = {name: memory.with_photos(name, samples[name], parents) for name in names}
+        segmenter.memory = memory.taught(memory.lessons | lessons)
     except ValueError as error:
-        advice = ["--photos FOLDER gives a survey"] if "survey" in str(error) else []
+        advice = ["--photos FOLDER gives a survey, and --without such photos"] if "survey" in str(error) else []
         raise InputError(str(error), *advice) from None
-
+    grown = replace(segmenter.checkpoint(), origin={"checkpoint": origin})
     if machine.rank == 0:
-        grown = replace(with_class(start, found), cleave={"memory": model.memory()}, origin={"checkpoint": origin})
-        replace(grown, seen=dataset.fingerprints(samples, start)).save(args.out)
-        pictures.save(before_and_after(shown, before, segmenter(shown), found, model.classes), picture)
-    machine.say(*str(found).splitlines(), f"The model is {args.out}. Look at {picture}.")
+        grown.save(args.out)
+
+    held_out = report(segmenter, grown, names, folder)
+    others = unpainted or held_out
+    shown = {name: choose_shown(leads, others) for name, leads in leads_in(segmenter, names, others).items()}
+    if machine.rank == 0:
+        review.save(segmenter, shown, painted[:SUREST], picture)
+    machine.say(f"The model is {args.out}. Look at {picture}.")
+    if not unpainted:
+        machine.say(
+            "With --photos FOLDER, it shows what becomes of unpainted photos, and asks about the doubtful ones."
+        )
+    for name in names:
+        if unpainted and (doubts := [sample.photo for sample in shown[name]["doubt"]]):
+            machine.say(f"Take the photos that do show {name!r} out of this command, and run it. Paint those next.")
+            machine.say(answer_command(args, name, doubts))
 
 
-def check_output(out: Path, picture: Path, origin: str) -> None:
-    """Only what this same command wrote before is replaced."""
-    if out.is_dir() or out == picture:
-        raise InputError(f"--out is the new checkpoint: give a file name such as {out.with_suffix('') / 'model.pt'}")
-    again = out.exists() and origin in migration.load(out).get("origin", {}).values()
-    for path in (out, picture):
-        if path.exists() and not again:
-            raise InputError(f"{path} exists, and would be lost: choose another --out")
+def remove(args: Namespace, machine: Machine) -> None:
+    start = Checkpoint.load(args.checkpoint)
+    names, memory = [hierarchy.parse_name(name, start.classes) for name in args.remove], start.memory()
+    origin = files.digest([files.digest(args.checkpoint), {"remove": names}])
+    check_output(args.out, args.checkpoint, origin)
+    for name in set(names) - memory.lessons.keys():
+        raise InputError(f"{name!r} was not added from painted photos: only {list(memory.lessons)} can be removed")
+    try:
+        memory = memory.taught({name: each for name, each in memory.lessons.items() if name not in names})
+    except ValueError as error:
+        raise InputError(f"{error}. Remove that class too") from None
+    if machine.rank == 0:
+        replace(start.remembering(memory), origin={"checkpoint": origin}).save(args.out)
+    machine.say(f"The model is {args.out}, with {', '.join(memory.classes)}.")
 
 
-def read_painted(
-    args: Namespace, name: str, bits: int | None, machine: Machine
-) -> tuple[list[Checked], Table, int | None]:
-    """The painted photos, a table that gives the class 1 and the rest 0, and the bits of 16-bit photos."""
-    found = layouts.find(args.data)
-    if held_out := found.splits["val"]:
-        found.notes.append(f"Not read: {len(held_out)} validation images")
-        found.splits["val"] = []
-    scan = Scan(args.data, found, own_data=True)
-    errors.refuse(found.problems, every=args.check)
-    if hierarchy.own_file(args.hierarchy, args.data):
-        plan = hierarchy.find(None, args.hierarchy, args.data)[0]
-        found.classes = found.classes and found.classes.matched_to(plan)
-        paths = {value: plan.paths[leaf] for value, leaf in plan.values.items()}
-        table = table_by_name(name, paths | dict.fromkeys(plan.unlabelled, []), plan.ignore, args.data)
-    elif found.classes:
-        void = [value for label, value in found.classes.values.items() if label == classlists.IGNORE]
-        paths = {value: [label] for label, value in found.classes.values.items() if value not in void}
-        table = table_by_name(name, paths, void, found.classes.source)
-    else:
-        table = table_by_sight(scan.raw_values(), args.data)
-    bits = bits or scan.bits()
-    samples = scan.samples(table, bits)[0]
-    holding = sum(sample.shows(table) for sample in samples)
-    if not holding and not found.problems:
-        found.problems.append(f"no training mask in {args.data} shows {name!r}: paint it")
-    machine.say(f"{name!r} is painted on {holding} of {len(samples)} photos", *found.notes)
-    errors.refuse(found.problems, every=args.check)
-    return samples, table, bits
+def read(
+    args: Namespace, names: list[str], start: Checkpoint, machine: Machine
+) -> tuple[labelled.Labelled | None, list[Checked], list[Checked], int | None]:
+    """The painted folder, the unpainted photos, those without the classes, and the bits of 16-bit photos."""
+    if len({*start.classes, *names}) > hierarchy.MAX_CLASSES:
+        raise InputError(f"{args.checkpoint} is at the limit of {hierarchy.MAX_CLASSES} classes")
+    folder = labelled.read(args.data, args.hierarchy, start, names, args.check) if args.data else None
+    added = start.memory().lessons
+    for name in names:
+        if name in start.classes and name not in added:
+            raise InputError(f"the model has {name!r} already, and only a class that was added can get more photos")
+        if folder:
+            values = {value for value, label in folder.table.items() if label in folder.labels_of(name)}
+            holding = sum(not values.isdisjoint(sample.pixels) for sample in folder.training)
+            machine.say(f"{name!r} is painted on {holding} of {len(folder.training)} photos")
+            if not holding and name not in added:
+                raise InputError(f"no training mask in {args.data} shows {name!r}: paint it")
+        elif name not in added or not (args.without or args.photos):
+            raise InputError(f"--add needs --data, in which {name!r} is painted: see --help")
+    if folder and folder.unpainted:
+        folder.notes.append(f"{len(folder.unpainted)} photos are unpainted: they join the survey")
+    if folder and folder.notes:
+        machine.say(*folder.notes)
+    bits = folder.bits if folder else start.bits
+    photos = [*(find_photos(args.photos) if args.photos else []), *(folder.unpainted if folder else [])]
+    without = [photo for path in args.without or [] for photo in ([path] if path.is_file() else find_photos(path))]
+    unpainted = list({path.resolve(): path for path in photos}.values())
+    return folder, labelled.blank(unpainted, bits), labelled.blank(without, bits), bits
 
 
-def table_by_name(name: str, paths: dict[Value, list[str]], void: Sequence[Value], source: Path) -> Table:
-    """`paths` are the names that each value goes by."""
-    names = list(dict.fromkeys(each for path in paths.values() for each in path))
-    meant = [name] if name in names else [each for each in names if each.casefold() == name.casefold()]
-    if len(meant) != 1:
-        raise InputError(f"{source} gives {name!r} no value: its classes are {a_few(names, 30)}")
-    return {value: int(meant[0] in path) for value, path in paths.items()} | dict.fromkeys(void, VOID)
-
-
-def table_by_sight(masks: list[set[Value]], root: Path) -> Table:
-    """Without a class list, a mask's one value beside 0 is the class. 255 is too, unless a mask has it as a third."""
-    blank: set[Value] = {0, "#000000"}
-    values = set[Value]().union(*masks)
-    if len(values - blank - {VOID}) > 1:
-        listed = a_few(sorted(values - blank, key=str))
-        raise InputError(f"the masks in {root} hold {listed}: paint one class alone, or name them in a hierarchy.json")
-    third = any(len(mask - blank) > 1 for mask in masks)
-    return {value: int(value not in blank) for value in values} | ({VOID: VOID} if third else {})
-
-
-def find_unpainted(folder: Path) -> list[Path]:
+def find_photos(folder: Path) -> list[Path]:
     """The photos in a folder, less the masks should it be a dataset."""
     mask = re.compile(rf"(^|/)({'|'.join(layouts.MASKS)}|segmentation[^/]*)/|_mask\.\w+$", re.IGNORECASE)
     photos = [path for name, path in files_in(folder) if name.lower().endswith(PHOTO_TYPES) and not mask.search(name)]
     if not photos:
-        raise InputError(f"no photos in {folder}: give --photos a folder of them")
+        raise InputError(f"no photos at {folder}: check the name")
     return photos
 
 
-def with_class(start: Checkpoint, found: cleave.Found) -> Checkpoint:
-    """The checkpoint's tasks and tree, with the class as a task of its own below its first parent."""
-    grown = replace(start, method="cleave", facts={})
-    if found.name in start.classes:
-        return grown
-    parent = next(iter(found.parents))
-    above = [] if parent == BACKGROUND else start.paths[parent]
-    paths = dict(start.paths)
-    if start.plan.class_of(found.name, start.plan.last) != parent or found.name not in paths:
-        for node, path in (paths | {found.name: [found.name]}).items():  # the class, and what the tree has below it
-            if found.name in path:
-                paths[node] = [*above, *path[path.index(found.name) :]]
-    if parent != BACKGROUND and start.plan.owned(start.plan.last)[parent] == [parent]:
-        paths |= remainder(parent, paths)
-    return replace(grown, tasks=[*start.tasks, [found.name]], paths=paths)
+def check_output(out: Path, checkpoint: Path, origin: str) -> bool:
+    """Only the checkpoint itself is replaced, or what this same command wrote before. Returns whether it is that."""
+    if out.is_dir() or out.suffix == ".png":
+        raise InputError(f"--out is the new checkpoint: give a file name such as {out.with_suffix('') / 'model.pt'}")
+    if not out.exists() or out.samefile(checkpoint):
+        return False
+    if origin not in migration.load(out).get("origin", {}).values():
+        raise InputError(f"{out} exists, and would be lost: choose another --out")
+    return True
 
 
-def choose_shown(segmenter: Segmenter, samples: list[Checked], table: Table, unpainted: list[Path]) -> list[np.ndarray]:
-    """Some photos with the class, then some others, at the network's scale."""
-    wholes = Scaled(samples, table, segmenter.recipe)
-    holds = [sample.shows(table) for sample in samples]
-    painted = [index for index in range(len(samples)) if holds[index]][:SHOWN]
-    blank = [index for index in range(len(samples)) if not holds[index]][: 0 if unpainted else SHOWN]
-    others = unpainted[len(unpainted) // (2 * SHOWN) :: max(len(unpainted) // SHOWN, 1)][:SHOWN]
-    return [wholes[i][0] for i in painted + blank] + [segmenter.prepare(path)[0][0].cpu().numpy() for path in others]
+def surveyed(segmenter: Segmenter, photos: Sequence[Checked]) -> cleave.Memory:
+    """The memory with these photos in its survey. Those that are there already take no pass."""
+    memory, share = segmenter.memory, survey_share(len(photos))
+    known = set(memory.survey.photo.tolist()) if memory.survey else set()
+    if photos:
+        segmenter.machine.say(f"Surveying {len(photos)} photos")
+    cells = [
+        None if cleave.fingerprint(photo) in known else cleave.sample(photo, *segmenter.look(photo), share=share)
+        for photo, _ in segmenter.each(photos, {0: 0})
+    ]
+    new = [each for each in segmenter.machine.gathered(cells) if each]
+    return memory.surveying(new) if new else memory
 
 
-def before_and_after(
-    photos: list[np.ndarray], before: list[np.ndarray], after: list[np.ndarray], found: cleave.Found, classes: list[str]
-) -> Image.Image:
-    rows: list[list[tuple[str, Image.Image] | None]] = []
-    for array, *both in zip(photos, before, after, strict=True):
-        photo = Image.fromarray(array)
-        photo = photo.resize((400, min(max(400 * photo.height // photo.width, 1), 800)))
-        rows.append([])
-        for title, labels in zip(("before", "after"), both, strict=True):
-            parents = pictures.outlined(photo, np.isin(labels, [classes.index(each) for each in found.parents]), PARENT)
-            rows[-1].append((title, pictures.outlined(parents, labels == classes.index(found.name), CHILD)))
-    legend = {0: found.name, 1: ", ".join(found.parents)}
-    return pictures.with_legend(pictures.grid(rows, 400), legend, np.array([CHILD, PARENT]))
+def report(
+    segmenter: Segmenter, grown: Checkpoint, names: list[str], folder: labelled.Labelled | None
+) -> list[Checked]:
+    """Say what each class has become, and how good it is. Returns the photos that this was measured on."""
+    samples, notes = scoring.held_out(segmenter, folder.validation if folder else [], grown.seen)
+    scores = scoring.scores(segmenter, grown, folder, samples) if folder and samples else {}
+    for name in names:
+        verdict = "It is unmeasured: label other photos, and score them with --data FOLDER --checkpoint alone."
+        if score := scores.get(name):
+            verdict = f"On {len(samples)} validation photos: {score}."
+        segmenter.machine.say(*str(cleave.Found.of(segmenter.memory, name)).splitlines()[:-1], verdict, *notes)
+    return samples
+
+
+def leads_in(segmenter: Segmenter, names: list[str], photos: Sequence[Checked]) -> dict[str, dict[int, Tensor]]:
+    """Each class's leads on the photos that it has not learned from, in one pass."""
+    memory, found = segmenter.memory, []
+    for photo, _ in segmenter.each(photos, {value: 0 for sample in photos for value in sample.pixels}):
+        new = [name for name in names if cleave.fingerprint(photo) not in memory.lessons[name].cells.photo]
+        divided = segmenter.divide(photo, cleave.GRID) if new else ()
+        found.append({name: cleave.leads(memory, name, *divided) for name in new})
+    found = segmenter.machine.gathered(found)
+    return {name: {index: each[name] for index, each in enumerate(found) if name in each} for name in names}
+
+
+def choose_shown(leads: dict[int, Tensor], photos: Sequence[Checked]) -> dict[str, list[Checked]]:
+    doubts = cleave.by_doubt(leads)[:DOUBTS]
+    claims = {index: float(each.relu().sum()) for index, each in leads.items() if index not in doubts}
+    surest = sorted(filter(claims.get, claims), key=claims.__getitem__, reverse=True)[:SUREST]
+    return {"sure": [photos[index] for index in surest], "doubt": [photos[index] for index in doubts]}
+
+
+def answer_command(args: Namespace, name: str, doubts: list[Path]) -> str:
+    """The next command, for a shell. It names --data again, to be measured again and to keep its unpainted photos."""
+    program = ["cleo-seg"] if Path(sys.argv[0]).stem == "cleo-seg" else ["python", "cleo.py"]
+    words = [*program, *([f"--add={name}"] if name.startswith("-") else ["--add", name]), "--without"]
+    given = {f"--{key}": getattr(args, key) for key in ("data", "hierarchy", "photos") if getattr(args, key)}
+    flags = given | {"--checkpoint": args.out, "--out": args.out}
+    for word in (*doubts, *(each for pair in flags.items() for each in pair)):
+        words.append(f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word))
+    return shlex.join(words)
