@@ -36,7 +36,7 @@ MAX_WIDTH, GRID = 512, (32, 32)  # channels, to which wider maps are folded; whe
 SURVEYED_CELLS, PAINTED_CELLS = 256, 128  # from a photo of the survey, and from each side of a mask
 SURVEY_CELLS, LESSON_BYTES = 10_000, 56_000_000  # what is kept of all surveys, and of all painted photos
 FIT_CELLS, SIBLING_CELLS = 2500, 150  # what a fit sees of the surveyed parent, and of each sibling
-AXES, FOLDS, ROUNDS, STEPS = 160, 5, 4, 8  # its dimensions, left-out parts, rounds of claiming and steps of descent
+AXES, FOLDS, ROUNDS, STEPS = 160, 5, 4, 10  # its dimensions, left-out parts, rounds of claiming and steps of descent
 
 # The rule, the same for all data. docs/results.md has what each part is worth.
 FAIR_SHARE, DENSITY = 0.15, 1.0  # of the paint, which makes a candidate parent; the power of its area that divides that
@@ -48,7 +48,7 @@ BY_AREA, STANDARDISE = 0.5, 1.0  # the power of its area by which a photo counts
 RIDGE, EASING = 0.02, 1.3  # the penalty for one photo, and the power of their number by which it falls
 VARIATION = 75.0  # how much more it is along the directions in which classes vary anyway
 REGION = 2.0, 0.4  # how far it favours the region's mean: for a class that fills its parent, and in mixed photos
-REMAINDER, ANSWER = (0.05, 0.85), 0.05  # the painted remainder's weight, likewise; an answer's, against the survey's
+REMAINDER, ANSWER = (0.05, 0.85), 0.025  # the painted remainder's weight, likewise; an answer's, against the survey's
 CLAIMS, VOTE = 0.2, 0.5  # the claimed cells' weight in the class, and the weight of its photo in a cell's claim
 THRESHOLD, ALONE = 0.57, 0.27  # how far from the rest to the class it lies, and for a lone photo, which scores too high
 SHARPNESS, SLACK = 20.0, 0.07  # of the step by which a trusted one is sought, and how much lower new photos score
@@ -60,9 +60,9 @@ DOUBT = 0.5, 4.0, 0.75  # the lead in deviations to ask about, how sharply, and 
 
 def unit(x: Tensor) -> Tensor:
     """A map (B, C, h, w) at unit length, as a new tensor that no in-place activation can overwrite."""
-    folded, *rest = x.float().split(MAX_WIDTH, 1)
-    for more in rest:
-        folded = folded + F.pad(more, (0, 0, 0, 0, 0, MAX_WIDTH - more.shape[1]))
+    folded = x.float()
+    if x.shape[1] > MAX_WIDTH:
+        folded = F.pad(folded, (0, 0, 0, 0, 0, -x.shape[1] % MAX_WIDTH)).unflatten(1, (-1, MAX_WIDTH)).sum(1)
     return folded / folded.square().sum(1, keepdim=True).sqrt().clamp(min=1e-12)
 
 
@@ -356,7 +356,7 @@ def fit(cells: Cells, penalties: list[Tensor], street: float, paint: Tensor) -> 
     # Where the painted photos show the class beside its siblings, their remainder and local features can decide.
     mixed = enough * max(street, float(cells.weights(role <= CLASS, 0)[cells.apart].sum()))
     remainder, favour = between(REMAINDER, mixed), between(REGION, mixed**0.5)
-    penalty = (penalties[0] * favour + penalties[1] / favour + penalties[2]) * RIDGE / photos**EASING
+    penalty = (penalties[0] * favour + penalties[1] / favour + penalties[2]) * RIDGE / (photos + answers / 4) ** EASING
     penalty = F.pad(penalty, (0, 1, 0, 1)) + 1e-6 * torch.eye(len(penalty) + 1)  # hardly any on the bias
 
     # Fit 0 uses all photos. Each other fit leaves a fold of them out, to score these as new ones would be scored.
@@ -425,6 +425,7 @@ class Lesson(NamedTuple):
     cells: Cells
     parents: Sequence[str] = ()  # to choose from, if the user has named any
     held: dict[str, float] = {}  # the parents that it is cut from, with their shares of the paint
+    binary: bool = False  # whether its masks came with 255 for the class
 
     def __str__(self) -> str:
         showing = len(self.cells.photos(CLASS))
@@ -447,14 +448,14 @@ class Memory(NamedTuple):
     def with_photos(self, name: str, samples: Iterable[Cells], parents: Sequence[str] = ()) -> Lesson:
         if name in self.classes and name not in self.lessons:
             raise ValueError(f"the model has {name!r} already, and only a class that was added can get more photos")
-        cells, named, _ = self.lessons.get(name, (None, (), {}))
-        return Lesson(updated(cells, samples), parents or named)
+        cells, named, _, binary = self.lessons.get(name, (None, (), {}, False))
+        return Lesson(updated(cells, samples), parents or named, binary=binary)
 
     def taught(self, lessons: dict[str, Lesson]) -> Memory:
         """With just these lessons. Siblings share a cut, so their order does not matter. Their children come after."""
         final = len(self.classes) - len(self.lessons)
         classes, cuts = [*self.classes[:final], *lessons], [cut for cut in self.cuts if max(cut.members) < final]
-        lessons, fits = within_budget(lessons), {}
+        lessons, fits = within_budget(lessons), dict[str, dict[str, Tensor]]()
 
         def generation(name: str) -> int:
             """How many classes it may be cut from: the final ones, and all up to an added one that was named."""
@@ -474,7 +475,7 @@ class Memory(NamedTuple):
             level = {name: lessons[name]._replace(cells=relabelled(lessons[name].cells, cuts)) for name in names}
             held = {name: find_parents(name, each, classes[:known], survey) for name, each in level.items()}
             for root, parent in enumerate(classes[:known]):
-                first, lines = [name for name in level if next(iter(held[name])) == parent], {}
+                first, lines = [name for name in level if next(iter(held[name])) == parent], dict[str, Tensor]()
                 for name in (name for name in level if parent in held[name] and name not in first):
                     lines |= fitted(root, [name], [])
                     held[name] = {each: share for each, share in held[name].items() if each != parent or name in lines}
@@ -503,7 +504,9 @@ class Memory(NamedTuple):
         cuts, lessons = list(stored["cuts"]), {}
         for nth, each in enumerate(stored["lessons"], 1):
             cuts += each.get("cuts", [])
-            lessons[each["name"]] = Lesson(cells(each["cells"], nth), each["parents"], each.get("held", {}))
+            lessons[each["name"]] = Lesson(
+                cells(each["cells"], nth), *(each[x] for x in Lesson._fields[1:] if x in each)
+            )
         classes, survey = [*stored["classes"], *lessons], stored["survey"] and cells(stored["survey"], 0)
         return Memory(classes, stored["layers"], [Cut(**cut) for cut in cuts], survey, lessons, stored.get("fits", {}))
 
@@ -529,6 +532,17 @@ def unbatched(given: Any, dims: int) -> Iterator[Tensor]:
         yield from tensor.reshape(-1, *tensor.shape[-dims:])
 
 
+def read_masks(photos: Any, masks: Any, binary: bool) -> tuple[Any, list[Tensor], bool]:
+    """Without `masks`, `photos` yields pairs. Masks that may be `binary` are so if none has a 1: 255 is the class."""
+    photos, masks = zip(*photos, strict=True) if masks is None else (photos, masks)
+    masks = [mask.cpu() for mask in unbatched(masks, 2)]
+    for mask in masks:
+        if not ((mask == REST) | (mask == CLASS) | (mask.float() == UNKNOWN)).all():
+            raise ValueError(f"a mask holds 1 for the class, 0 and 255 (unknown), not {mask.unique()[:9].tolist()}")
+    binary = binary and not any((mask == CLASS).any() for mask in masks)
+    return photos, [mask.byte() // (UNKNOWN if binary else 1) for mask in masks], binary
+
+
 def check_alike(extents: Tensor, memory: Memory) -> None:
     """Refuse photos whose extents (n, 2) lie on another scale than known ones. A dull photo only spans less of it."""
     known = [each.extent for each in (memory.survey, *(lesson.cells for lesson in memory.lessons.values())) if each]
@@ -542,24 +556,20 @@ def check_alike(extents: Tensor, memory: Memory) -> None:
 class Found(NamedTuple):
     """What `add` found out."""
 
-    name: str
     parents: dict[str, float]  # of the painted pixels, the share that the model gave to each
-    claimed: float | None  # the share of the survey that the class takes
-    lesson: str
+    summary: str
 
     @staticmethod
     def of(memory: Memory, name: str) -> Found:
-        survey, lesson = memory.survey and relabelled(memory.survey, memory.cuts), memory.lessons[name]
-        claimed = float(shares(survey.pixels)[survey.label == memory.classes.index(name)].sum()) if survey else None
-        return Found(name, lesson.held, claimed, str(lesson))
+        lesson, survey = memory.lessons[name], "There is no survey"
+        parents = " and ".join(f"{each!r} ({share:.0%} of the painted pixels)" for each, share in lesson.held.items())
+        if cells := memory.survey and relabelled(memory.survey, memory.cuts):
+            claimed = shares(cells.pixels)[cells.label == memory.classes.index(name)].sum()
+            survey = f"It claims {claimed:.1%} of the surveyed pixels"
+        return Found(lesson.held, f"{name!r} is split from {parents}.\nIt is learned from {lesson}. {survey}.")
 
     def __str__(self) -> str:
-        parents = " and ".join(f"{name!r} ({share:.0%} of the painted pixels)" for name, share in self.parents.items())
-        survey = (
-            "There is no survey" if self.claimed is None else f"It claims {self.claimed:.1%} of the surveyed pixels"
-        )
-        unmeasured = "It is unmeasured: call score() with labelled photos that it has not learned from."
-        return f"{self.name!r} is split from {parents}.\nIt is learned from {self.lesson}. {survey}.\n{unmeasured}"
+        return f"{self.summary}\nIt is unmeasured: call score() with labelled photos that it has not learned from."
 
 
 class Score(NamedTuple):
@@ -626,15 +636,17 @@ class Cleave(nn.Module):
     def survey(self, images: Iterable[Any]) -> None:
         """Look at ordinary photos (3, H, W), to know what else each class holds. They may hold the new classes too."""
         memory = self._memory
-        for some in batched((self._sample(image) for image in self._photos(images)), 1000, strict=False):
+        for some in batched((sample(x, *self._look(x[None])) for x in self._photos(images)), 1000, strict=False):
             memory = memory.surveying(some)
         self._adopt(memory.taught(memory.lessons))
 
     def add(self, name: str, photos: Iterable[Any], masks: Any = None, parent: str | None = None) -> Found:
         """Add a class, or more photos (3, H, W) of one. Masks (H, W): 1 is the class, 0 is not, 255 is unknown."""
-        samples = [self._sample(*pair) for pair in self._pairs(photos, masks, binary=name not in self.classes)]
+        lessons = self._memory.lessons
+        photos, masks, binary = read_masks(photos, masks, name not in lessons or lessons[name].binary)
+        samples = [sample(photo, *self._look(photo[None]), mask) for photo, mask in self._pairs(photos, masks)]
         lesson = self._memory.with_photos(name, samples, () if parent is None else (parent,))
-        self._adopt(self._memory.taught(self._memory.lessons | {name: lesson}))
+        self._adopt(self._memory.taught(lessons | {name: lesson._replace(binary=lesson.binary or binary)}))
         return Found.of(self._memory, name)
 
     def remove(self, name: str) -> None:
@@ -647,7 +659,7 @@ class Cleave(nn.Module):
         if name not in self.classes:
             raise ValueError(f"{name!r} is none of {self.classes}")
         counts, lesson = torch.zeros(3, dtype=torch.int64), self._memory.lessons.get(name)
-        for photo, mask in self._pairs(photos, masks, binary=True):
+        for photo, mask in self._pairs(*read_masks(photos, masks, binary=True)[:2]):
             if lesson and fingerprint(photo) in lesson.cells.photo:
                 warnings.warn(f"{name!r} was learned from some of these photos, so its score flatters", stacklevel=2)
             said = self._divide(photo[None], mask.shape)[1][0, 0].cpu() == self.classes.index(name)
@@ -705,20 +717,11 @@ class Cleave(nn.Module):
             raise ValueError("there are no photos")
         check_alike(torch.stack(extents), self._memory)
 
-    def _pairs(self, photos: Any, masks: Any, binary: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """Without `masks`, `photos` yields pairs. If masks may be `binary` and none holds a 1, the class is 255."""
-        photos, masks = zip(*photos, strict=True) if masks is None else (photos, masks)
-        masks = [mask.cpu() for mask in unbatched(masks, 2)]
-        binary = binary and not any((mask == CLASS).any() for mask in masks)
+    def _pairs(self, photos: Iterable[Any], masks: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         for photo, mask in zip(self._photos(photos), masks, strict=True):
             if mask.shape != photo.shape[1:]:
                 raise ValueError(f"a photo of {tuple(photo.shape[1:])} has a mask of {tuple(mask.shape)}")
-            if not ((mask == REST) | (mask == CLASS) | (mask.float() == UNKNOWN)).all():
-                raise ValueError(f"a mask holds 1 for the class, 0 and 255 (unknown), not {mask.unique()[:9].tolist()}")
-            yield photo, mask.byte() // (UNKNOWN if binary else 1)
-
-    def _sample(self, photo: Tensor, mask: Tensor | None = None) -> Cells:
-        return sample(photo, *self._look(photo[None]), mask)
+            yield photo, mask
 
     def _logits(self, images: Tensor) -> Tensor:
         try:

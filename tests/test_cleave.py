@@ -179,6 +179,15 @@ def test_what_people_hold_gives_the_same_model():
         assert model.classes == [*CLASSES, "new"] and torch.equal(model(BATCH), expected)
 
 
+def test_255_keeps_the_meaning_that_a_class_began_with():
+    net, (photos, masks) = untrained("unet"), scenes(range(3))
+    for first, expected in ((255, "3 photos with it and 0"), (1, "2 photos with it and 1")):
+        model = Cleave(net, CLASSES)
+        model.add("new", photos[:2], [first * mask for mask in masks[:2]])
+        model.load_state_dict(model.state_dict())
+        assert expected in str(model.add("new", photos[2:], [255 * masks[2]]))
+
+
 def test_what_cannot_work_names_the_remedy():
     net, (photos, masks) = untrained("unet"), scenes(range(2))
     queries, model = nn.Identity(), taught(net)

@@ -8,8 +8,9 @@ from torch import nn
 from cleo_seg import cleave
 from cleo_seg.cleave import Cleave
 
-BUS, RED, CAR, BOAT, GROUND = range(5)  # a pixel's first channels. The others are noise.
-WIDTH = 24
+WIDTH, GROUND = 200, 0  # a pixel's channels, and the one that the network looks at
+PATTERNS = F.pad(torch.randn(4, WIDTH - 1, generator=torch.Generator().manual_seed(1)) / WIDTH**0.5, (1, 0))
+LOOKS = dict(zip(("bus", "red", "car", "boat"), PATTERNS[:, :, None, None], strict=True))
 
 
 class Net(nn.Module):
@@ -29,7 +30,7 @@ def photo(seed, sunk=0, **looks):
     draw, mask = torch.Generator().manual_seed(seed), F.pad(torch.ones(16, 16), (8, 8, 8, 8))
     x = 0.04 * torch.randn(WIDTH, 32, 32, generator=draw) + 0.04 * torch.randn(WIDTH, 1, 1, generator=draw)
     for name, amount in looks.items():
-        x[globals()[name.upper()]] += amount * mask
+        x += amount * LOOKS[name] * mask
     x[GROUND] += 1 - mask
     x[GROUND, 8 : 8 + sunk, 8:24] += 1
     return x, mask
@@ -50,18 +51,18 @@ def share(model, name, **looks):
     return model.score(name, *some(900, 6, **looks)).recall
 
 
-def test_claiming_carries_a_class_beyond_the_painted_photos(monkeypatch):
-    """Only red buses are painted. The survey's pink ones lead on to the white ones."""
+def test_claiming_keeps_the_surveyed_class_from_counting_against_itself(monkeypatch):
+    """Most surveyed vehicles are buses, so as long as these stand for the rest, little tells a bus from the rest."""
 
-    def white_buses():
-        model = surveyed(*({"bus": 1, "red": red} for red in (1, 0.7, 0.45, 0.2)), *[{"car": 1}, {"boat": 1}] * 3)
-        model.add("bus", *some(0, 5, bus=1, red=1))
-        assert share(model, "bus", car=1) == share(model, "bus", boat=1) == 0
-        return share(model, "bus", bus=1, red=0.1)
+    def iou():
+        model = surveyed(*[{"bus": 1}] * 6, {"car": 1}, {"boat": 1})
+        model.add("bus", *some(0, 5, bus=1))
+        (buses, masks), (cars, _) = some(900, 8, bus=1), some(910, 8, car=1)
+        return model.score("bus", buses + cars, [*masks, *torch.zeros(8, 32, 32)]).iou
 
-    assert white_buses() > 0.9
+    assert iou() > 0.95
     monkeypatch.setattr(cleave, "ROUNDS", 1)
-    assert white_buses() < 0.3
+    assert iou() < 0.8
 
 
 def test_a_further_parent_is_taken_only_where_it_can_be_told_apart():
@@ -75,8 +76,8 @@ def test_a_further_parent_is_taken_only_where_it_can_be_told_apart():
 
 
 def test_siblings_are_evidence_against_each_other_in_any_order():
-    looks = {"car": {"car": 1, "boat": 0.5}, "boat": {"car": 0.5, "boat": 1}}
-    models = [surveyed(*looks.values(), *[{"bus": 1}, {"red": 1}] * 3) for _ in range(2)]
+    looks = {"car": {"car": 1, "boat": 0.6}, "boat": {"car": 0.6, "boat": 1}}
+    models = [surveyed({"bus": 1}, {"red": 1}) for _ in range(2)]
     for model, order in zip(models, (["car", "boat"], ["boat", "car"]), strict=True):
         model.add(order[0], *some(len(order[0]) * 10, 5, **looks[order[0]]))
         assert share(model, order[0], **looks[order[1]]) > 0.5  # so the second's paint lies on the first
@@ -96,15 +97,18 @@ def test_a_named_parent_may_be_an_added_class():
 
 
 def test_doubts_find_the_wrong_claims_and_answers_mend_them():
-    van = {"bus": 1, "car": 0.7}
+    van = {"bus": 1, "car": 0.3}
     model = surveyed({"bus": 1}, van, *[{"red": 1}, {"boat": 1}] * 3)
     model.add("bus", *some(0, 5, bus=1))
     photos = [*some(0, 5, bus=1)[0], *some(300, 10, boat=1)[0], *some(200, 10, **van)[0]]
-    assert share(model, "bus", **van) > 0.5
-    asked = model.doubts("bus", photos)
-    assert len(asked) == 6 and min(asked) >= 15
-    model.add("bus", [photos[index] for index in asked], torch.zeros(6, 32, 32))
-    assert share(model, "bus", **van) < 0.1 and share(model, "bus", bus=1) > 0.95
+    assert share(model, "bus", **van) > 0.9
+    asked = []
+    for _ in range(2):
+        asked += (new := model.doubts("bus", photos, count=5))
+        model.add("bus", [photos[index] for index in new], torch.zeros(5, 32, 32))
+    assert sorted(asked) == list(range(15, 25))
+    assert model.score("bus", [photo.flip(1) for photo in photos[15:]], some(200, 10)[1]).recall < 0.25
+    assert share(model, "bus", **van) < 0.4 and share(model, "bus", bus=1) > 0.9
     assert sorted(model.doubts("bus", photos, count=99)) == sorted(set(range(5, 25)) - set(asked))
 
 

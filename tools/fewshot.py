@@ -150,8 +150,8 @@ class Trials:
         self.start = bench.model._memory.surveying(self.surveyed)
         self.painted: dict[str, list[Cells]] = defaultdict(list)
         self.clicked: dict[str, list[Cells]] = defaultdict(list)
-        for sample, (*look, labels) in zip(bench.pool, self.looks(bench.pool), strict=True):
-            sampled = partial(cleave.sample, *look)
+        for sample, (photo, logits, parts, labels) in zip(bench.pool, self.looks(bench.pool), strict=True):
+            sampled = partial(cleave.sample, photo, logits, parts)
             blank = sampled(labels.where(labels == data.VOID, 0))
             for name in bench.names:
                 mask = bench.mask(labels, name) if bench.shows(sample, name) else None
@@ -181,8 +181,8 @@ class Trials:
             asked = cleave.by_doubt({i: leads(self.surveyed[i], memory) for i in sorted(left)})[:6]
             left -= set(asked)
             new = [self.answers[i] for i in asked if not bench.shows(bench.unpainted[i], name)]
-            for *look, labels in self.looks([bench.unpainted[i] for i in asked if paint]):
-                new += [partial(cleave.sample, *look)(bench.mask(labels, name))]
+            for photo, logits, parts, labels in self.looks([bench.unpainted[i] for i in asked if paint]):
+                new.append(cleave.sample(photo, logits, parts, bench.mask(labels, name)))
             memory = taught(memory, name, new) if new else memory
         return memory
 

@@ -135,11 +135,13 @@ def painted_cells(
     for image, labels in segmenter.each(samples, table):
         look, labels = segmenter.look(image), labels.cpu()
         blank = labels.where(labels == VOID, 0)
-        without = cleave.sample(image, *look, blank, min(PLENTY / len(samples), 1))
-        found.append(dict.fromkeys(classes, without))
+        cells = {}
         for name, own in classes.items():
             if (inside := torch.isin(labels, labels.new_tensor(own))).any():
-                found[-1][name] = cleave.sample(image, *look, blank + inside, min(PLENTY / showing[name], 1))
+                cells[name] = cleave.sample(image, *look, blank + inside, min(PLENTY / showing[name], 1))
+        if len(cells) < len(classes):
+            cells = dict.fromkeys(classes, cleave.sample(image, *look, blank, min(PLENTY / len(samples), 1))) | cells
+        found.append(cells)
     found = segmenter.machine.gathered(found)
     return {name: [each[name] for each in found] for name in classes}
 
@@ -168,7 +170,7 @@ def by_cells(segmenter: Segmenter, plan: Plan, task: int, samples: Sequence[Chec
     except ValueError as error:
         raise InputError(f"task {task}: {error}") from None
     for name in lessons:
-        segmenter.machine.say(*(f"  {line}" for line in str(cleave.Found.of(memory, name)).splitlines()[:-1]))
+        segmenter.machine.say(*(f"  {line}" for line in cleave.Found.of(memory, name).summary.splitlines()))
     emptied = [name for name in known[1:] if not owned[name] and name in map(plan.parent_of.get, lessons)]
     return made_final(memory, plan.channels(task), emptied) if empty or emptied else memory
 

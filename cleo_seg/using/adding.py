@@ -159,7 +159,7 @@ def report(
         verdict = "It is unmeasured: label other photos, and score them with --data FOLDER --checkpoint alone."
         if score := scores.get(name):
             verdict = f"On {len(samples)} validation photos: {score}."
-        segmenter.machine.say(*str(cleave.Found.of(segmenter.memory, name)).splitlines()[:-1], verdict, *notes)
+        segmenter.machine.say(*cleave.Found.of(segmenter.memory, name).summary.splitlines(), verdict, *notes)
     return samples
 
 
