@@ -131,6 +131,29 @@ def test_save_and_load(model):
     assert same(fresh._memory.stored(), model._memory.stored())
 
 
+def test_a_state_of_release_0_2_predicts_as_it_did_and_goes_on():
+    """Each lesson had its own cuts, which came one after the other, and photos were numbered."""
+    model = taught(untrained("unet"))
+    stored, (cut, *_) = model._memory.stored(), model._memory.cuts
+
+    def numbered(cells):
+        columns = cells | {"photo": cells["photo"].unique(return_inverse=True)[1], "pixels": cells["pixels"] * 4800}
+        return {key: column for key, column in columns.items() if key != "extent"}
+
+    lesson = {"parents": (), "cells": numbered(stored["lessons"][0]["cells"]), "found": None}
+    eager = cut._replace(members=[cut.root, 4], bias=cut.bias + torch.tensor([0, 1e3]))
+    lessons = [lesson | {"name": "new", "cuts": stored["cuts"]}, lesson | {"name": "late", "cuts": [eager._asdict()]}]
+    old = {"layers": model.layers, "classes": CLASSES, "cuts": [], "survey": numbered(stored["survey"])}
+    torch.save(old | {"lessons": lessons}, file := io.BytesIO())
+    fresh = Cleave(model.net, CLASSES)
+    fresh.set_extra_state(torch.tensor(list(file.getvalue()), dtype=torch.uint8))
+    fresh.load_state_dict(fresh.state_dict())
+    labels = model(BATCH).argmax(1)
+    assert torch.equal(fresh(BATCH).argmax(1), labels.masked_fill(labels == cut.root, 4))
+    fresh.remove("late")
+    assert (fresh(BATCH).argmax(1) == labels).float().mean() > 0.97
+
+
 def test_exports_give_the_same_labels_at_another_size(model, tmp_path):
     example, sizes = (torch.rand(2, 3, 131, 97),), (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
     program = torch.export.export(model, example, dynamic_shapes=sizes)

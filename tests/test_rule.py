@@ -84,7 +84,7 @@ def test_siblings_are_evidence_against_each_other_in_any_order():
         assert list(model.add(order[1], *some(len(order[1]) * 10, 5, **looks[order[1]])).parents) == ["vehicle"]
         assert all(share(model, name, **looks[name]) > 0.95 for name in looks)
     batch = torch.stack(some(900, 3, car=1, boat=1)[0])
-    assert torch.equal(models[0].probabilities(batch), models[1].probabilities(batch)[:, [0, 1, 3, 2]])
+    assert torch.equal(models[0](batch), models[1](batch)[:, [0, 1, 3, 2]])
 
 
 def test_a_named_parent_may_be_an_added_class():

@@ -84,23 +84,17 @@ class Checkpoint:
         before = self.memory()
         if (memory.classes, memory.fits.keys()) == (before.classes, before.fits.keys()):
             return replace(self, cleave=self.cleave | {"memory": memory.stored()}) if memory.survey else self
-        new = memory.classes
-        old = [
-            name for name in self.classes if name in new
-        ]  # one that was removed and added again has moved to the end
-        kept = [name for name, _ in takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))]
-        tasks = [[name for name in names if name in kept] for names in self.tasks]
-        plan = Plan("", [*filter(None, tasks), *([name] for name in new if name not in kept)], self.paths)
-        paths, valued = dict(self.paths), set((self.values or {}).values())
-        for name in set(self.classes).difference(new, valued).intersection(self.plan.leaves):
-            del paths[name]
-        for name, lesson in memory.lessons.items():
-            parent = next(iter(lesson.held))
-            if name not in kept or next(iter(before.lessons[name].held), parent) != parent:
-                paths = grafted(replace(plan, paths=paths), name, parent)
-        return replace(
-            self, method="cleave", tasks=plan.tasks, paths=paths, cleave={"memory": memory.stored()}, facts={}
-        )
+        # A class that was removed and added again has moved to the end, and is new.
+        staying = zip((name for name in self.classes if name in memory.classes), memory.classes, strict=False)
+        kept = [name for name, _ in takewhile(lambda pair: pair[0] == pair[1], staying)]
+        tasks = [names for task in self.tasks if (names := [name for name in task if name in kept])]
+        tasks += [[name] for name in memory.classes[len(kept) :]]
+        gone = set(self.classes).difference(memory.classes, (self.values or {}).values()).intersection(self.plan.leaves)
+        paths = {name: path for name, path in self.paths.items() if name not in gone}
+        for name, lesson in memory.lessons.items():  # only a parent that was named can be an added class
+            if name not in kept or (self.plan.parent_of[name] in before.lessons and not lesson.parents):
+                paths = grafted(Plan("", tasks, paths), name, next(iter(lesson.held)))
+        return replace(self, method="cleave", tasks=tasks, paths=paths, cleave={"memory": memory.stored()}, facts={})
 
     def save(self, path: Path) -> None:
         content = {each.name: getattr(self, each.name) for each in fields(self)}
