@@ -298,3 +298,12 @@ def test_a_thinned_sample_stands_for_the_same_pixels(seed):
     thin = cleave.Cells(torch.arange(3000)[:, None], label, zeros, zeros + 2.0, *[zeros] * 4).thinned(100 + 500 * seed)
     assert len(thin.x.unique()) == len(thin.x) <= 100 + 500 * seed
     torch.testing.assert_close(thin.label.bincount(thin.pixels), 2.0 * label.bincount(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_on_cuda():
+    here, there = taught(untrained("unet")), taught(untrained("unet").cuda())
+    photos, masks = scenes(range(20, 23), (4, 5))
+    assert there.score("new", BATCH.cuda(), masks).iou == pytest.approx(here.score("new", photos, masks).iou, abs=0.05)
+    assert len(there.doubts("new", [*photos, *scenes(range(4))[0]])) == 3
+    assert (there(BATCH.cuda()).argmax(1).cpu() == here(BATCH).argmax(1)).float().mean() > 0.97
