@@ -157,10 +157,9 @@ def by_cells(segmenter: Segmenter, plan: Plan, task: int, samples: Sequence[Chec
         family = [each for each in known if plan.class_of(each, 0) == root]
         relatives = [each for each in family if each in plan.paths[name] or each not in memory.lessons]
         at_the_top = parent == BACKGROUND and BACKGROUND not in plan.paths[name]
+        parents = [] if at_the_top else [*dict.fromkeys([parent, *relatives])]
         if any(each.paint.any() for each in cells):
-            lessons[name] = memory.with_photos(
-                name, cells, [] if at_the_top else [*dict.fromkeys([parent, *relatives])]
-            )
+            lessons[name] = memory.with_photos(name, cells, parents)
         elif owned[name]:
             raise InputError(f"no training photo shows {name!r}: paint it, or take it out of task {task}")
         else:  # its children have taken all of it
@@ -180,8 +179,6 @@ def made_final(memory: cleave.Memory, classes: list[str], emptied: list[str]) ->
     channel, cuts = [classes.index(name) for name in memory.classes], []
     for nth, (root, members, weight, bias) in enumerate(memory.cuts):
         is_last = all(later.root != root for later in memory.cuts[nth + 1 :])
-        kept = slice(
-            1 if is_last and members[0] == root and memory.classes[root] in emptied and members[1:] else 0, None
-        )
+        kept = slice(is_last and memory.classes[root] in emptied and members[0] == root != members[-1], None)
         cuts.append(cleave.Cut(channel[root], [channel[each] for each in members[kept]], weight[kept], bias[kept]))
     return memory._replace(classes=classes, cuts=cuts, lessons={}, fits={})
