@@ -47,11 +47,11 @@ MANY, ENOUGH = 20, 0.02  # photos from which trust grows anyway; the area known 
 BY_AREA, STANDARDISE = 0.5, 1.0  # the power of its area by which a photo counts, and of deviation that divides features
 RIDGE, EASING = 0.02, 1.3  # the penalty for one photo, and the power of their number by which it falls
 VARIATION = 75.0  # how much more it is along the directions in which classes vary anyway
-REMAINDER = 0.05, 0.85  # the painted remainder's share of what the class is not: if it is only rims, and at most
-ANSWER = 0.025  # the weight there of a photo without the class, against the survey's 1
-CLAIMS = 0.2  # the claimed cells' share of what the class is
+REGION = 2.0, 0.4  # how far it favours the region's mean: for a class that fills its parent, and in mixed photos
+REMAINDER, ANSWER = (0.05, 0.85), 0.025  # the painted remainder's weight, likewise; an answer's, against the survey's
+CLAIMS, VOTE = 0.2, 0.5  # the claimed cells' weight in the class, and the weight of its photo in a cell's claim
 THRESHOLD, ALONE = 0.57, 0.27  # how far from the rest to the class it lies, and for a lone photo, which scores too high
-SHARPNESS, SLACK = 20.0, 0.05  # of the step by which a trusted one is sought, and how much lower new photos score
+SHARPNESS, SLACK = 20.0, 0.07  # of the step by which a trusted one is sought, and how much lower new photos score
 DOUBT = 0.5, 4.0, 0.75  # the lead in deviations to ask about, how sharply, and the power by which area is discounted
 
 
@@ -134,10 +134,15 @@ class Cells(NamedTuple):
     def photos(self, paint: int) -> Tensor:
         return self.photo[self.paint == paint].unique()
 
+    def by_photo(self, values: Tensor) -> Tensor:
+        """For each cell, the sum of `values` (n,) over its photo."""
+        photo = self.photo.unique(return_inverse=True)[1]
+        return photo.bincount(values)[photo]
+
     def weights(self, chosen: Tensor, power: float) -> Tensor:
         """Shares (n,) for the chosen cells, with which a photo counts by this power of their area."""
-        pixels, photo = self.pixels * chosen, self.photo.unique(return_inverse=True)[1]
-        return shares(pixels * photo.bincount(pixels)[photo].clamp(min=1e-12) ** (power - 1))
+        pixels = self.pixels * chosen
+        return shares(pixels * self.by_photo(pixels).clamp(min=1e-12) ** (power - 1))
 
     def variety(self) -> float:
         """0 if the network finds the same mix of classes in every photo, and 1 if it finds one class in each."""
@@ -149,7 +154,7 @@ class Cells(NamedTuple):
         if len(self.x) <= most:
             return self
         kinds = self.label * 256 + self.paint
-        chosen, stands_for = draw(kinds, lambda counts: (most * shares(counts.sqrt())).clamp(min=1))
+        chosen, stands_for = draw(kinds, lambda counts: (most * shares(counts.sqrt())).clamp(min=1), run=4)
         return self.where(chosen)._replace(pixels=self.pixels[chosen] * stands_for)
 
 
@@ -168,15 +173,21 @@ def shares(weights: Tensor) -> Tensor:
     return weights / weights.sum(0).clamp(min=1e-12)
 
 
-def draw(kinds: Tensor, quotas: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-    """Evenly spaced indices into `kinds` (n,), as many of each as `quotas(counts)` says, and what each stands for."""
+def draw(kinds: Tensor, quotas: Callable[[Tensor], Tensor], run: int = 1) -> tuple[Tensor, Tensor]:
+    """Indices into `kinds` (n,), evenly spaced within each kind, and how many entries each stands for.
+
+    `quotas` says how many to take of each kind, given how many there are. A `run` of neighbours is taken
+    together, so that a thinned sample keeps several cells of a photo, to vote together.
+    """
     counts = kinds.bincount()
     taken = quotas(counts).long().clamp(max=counts)
     kind = torch.repeat_interleave(taken)
     nth = torch.arange(len(kind)) - (taken.cumsum(0) - taken)[kind]
     step = counts[kind].double() / taken[kind]
     jitter = torch.rand(len(kind), generator=torch.Generator().manual_seed(0))  # or rows and steps would interfere
-    place = (counts.cumsum(0) - counts)[kind] + (nth * step + jitter * (step - 1)).long()
+    in_run = nth % run
+    start = (nth - in_run) * step + jitter[torch.arange(len(kind)) - in_run] * (step - 1)
+    place = (counts.cumsum(0) - counts)[kind] + start.long() + in_run
     return kinds.argsort(stable=True)[place], step.float()
 
 
@@ -295,7 +306,7 @@ def fit_family(root: int, family: dict[str, Cells], survey: Cells | None, first:
     inside = [each.where(each.label == root).thinned(SURVEY_CELLS) for each in family.values()]
     inside.append(survey.where(survey.label == root).thinned(FIT_CELLS) if survey else everything.where(slice(0)))
     count = AXES * (2 if any(len(each.photo.unique()) > 2 * MANY for each in family.values()) else 1)  # they tell more
-    axes, centre, ridge = find_space(joined(inside).thinned(FIT_CELLS).x / 127, everything, count)
+    axes, centre, penalties = find_space(joined(inside).thinned(FIT_CELLS).x / 127, everything, count)
     *painted, surveyed = (each._replace(x=F.pad(each.x / 127 @ axes - centre, (0, 1), value=1)) for each in inside)
     street, lines = min(max((VARIED - everything.variety()) / (VARIED - STREET), 0), 1), {}
     for (name, whole), own in zip(family.items(), painted, strict=True):
@@ -304,22 +315,26 @@ def fit_family(root: int, family: dict[str, Cells], survey: Cells | None, first:
             if name in first:
                 raise ValueError(f"nothing says what {name!r} is not: give a survey, or photos with masks of zeros")
         elif name in first or not first:
-            line, claimed, trust = fit(cells, ridge, street, paint=whole.pixels[whole.paint == CLASS].sum())
+            line, claimed, trust = fit(cells, penalties, street, paint=whole.pixels[whole.paint == CLASS].sum())
             if first or is_precise(cells.where(claimed), whole, root, everything, trust):
                 lines[name] = torch.cat([axes @ line[:-1], line[-1:] - centre @ line[:-1]])
     return lines
 
 
-def find_space(x: Tensor, everything: Cells, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Axes (D, d) near the first principal ones of x (n, D), where fitting is fast, its centre, and a ridge (d, d)."""
+def find_space(x: Tensor, everything: Cells, count: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Axes (D, d) near the first principal ones of x (n, D), as fitting there is fast, and its centre (d,) on them.
+
+    Also three penalties (d, d): on local features, on the region's, and on the ways in which classes vary anyway.
+    """
     others, kinds = everything.x / 127, F.one_hot(everything.label * 2 + everything.paint).float()
-    variation = others - kinds @ (shares(kinds).T @ others)  # how classes vary anyway, which says nothing
+    variation = others - kinds @ (shares(kinds).T @ others)
     deviation = variation.square().mean(0).sqrt()
     scale, centre = (deviation + deviation.mean() / 2 + 1e-6) ** -STANDARDISE, x.mean(0)
     x = (x - centre) * scale
-    axes = torch.linalg.qr(x.T @ (x @ x[:: math.ceil(len(x) / count)].T)).Q * scale[:, None]
-    variation, plain = variation @ axes, (deviation * scale).square().sum() * torch.eye(axes.shape[1])
-    return axes, centre @ axes, plain + VARIATION * variation.T @ variation / len(variation)
+    basis = torch.linalg.qr(x.T @ (x @ x[:: math.ceil(len(x) / count)].T)).Q
+    axes, size = basis * scale[:, None], (deviation * scale).norm()
+    factors = *(size * basis).chunk(2), variation @ axes * (VARIATION / len(variation)) ** 0.5
+    return axes, centre @ axes, [each.T @ each for each in factors]
 
 
 def with_roles(own: Cells, siblings: list[Cells], surveyed: Cells) -> Cells:
@@ -331,7 +346,7 @@ def with_roles(own: Cells, siblings: list[Cells], surveyed: Cells) -> Cells:
     return joined([own, *siblings, surveyed._replace(paint=surveyed.paint + SURVEYED)])
 
 
-def fit(cells: Cells, ridge: Tensor, street: float, paint: Tensor) -> tuple[Tensor, Tensor, float]:
+def fit(cells: Cells, penalties: list[Tensor], street: float, paint: Tensor) -> tuple[Tensor, Tensor, float]:
     """A line (d + 1,), the cells (n,) that it would claim had it not seen their photos, and the trust in the paint.
 
     street: from 0 to 1, how far all photos hold the same things, so that a few painted ones stand for all
@@ -340,10 +355,11 @@ def fit(cells: Cells, ridge: Tensor, street: float, paint: Tensor) -> tuple[Tens
     role, photos, answers = cells.paint, len(cells.photos(CLASS)), len(cells.photos(ABSENT))
     enough = min(float(cells.pixels[(role == REST) | (role == ABSENT)].sum()) / ENOUGH, 1)
     trust = enough * max(street, 1 - (MANY / (photos + answers)) ** 2)
-    # The painted remainder says little if it is only rims, and much if the photos show the class beside its siblings.
-    remainder = between(REMAINDER, enough * max(street, float(cells.weights(role <= CLASS, 0)[cells.apart].sum())))
-    penalty = F.pad(ridge * RIDGE / (photos + answers / 4) ** EASING, (0, 1, 0, 1))  # none on the bias
-    penalty += 1e-6 * torch.eye(len(penalty))
+    # Where the painted photos show the class beside its siblings, their remainder and local features can decide.
+    mixed = enough * max(street, float(cells.weights(role <= CLASS, 0)[cells.apart].sum()))
+    remainder, favour = between(REMAINDER, mixed), between(REGION, mixed**0.5)
+    penalty = (penalties[0] * favour + penalties[1] / favour + penalties[2]) * RIDGE / (photos + answers / 4) ** EASING
+    penalty = F.pad(penalty, (0, 1, 0, 1)) + 1e-6 * torch.eye(len(penalty) + 1)  # hardly any on the bias
 
     # Fit 0 uses all photos. Each other fit leaves a fold of them out, to score these as new ones would be scored.
     known, photo = cells.photo.unique(return_inverse=True)
@@ -354,14 +370,15 @@ def fit(cells: Cells, ridge: Tensor, street: float, paint: Tensor) -> tuple[Tens
         return shares(cells.weights(chosen, BY_AREA)[:, None] * used)
 
     # The survey holds the class too. So in each round, the surveyed cells that the last one claimed change sides.
-    taken = torch.zeros_like(cells.apart)
+    taken, surveyed = torch.zeros_like(cells.apart), cells.pixels * (role == SURVEYED)
     not_class = remainder / (1 - remainder) * group(role == REST) + ANSWER * answers * group(role == ABSENT)
     for _ in range(ROUNDS):
         left, as_class = (role == SURVEYED) & ~taken, group(role == CLASS).lerp(group(taken), CLAIMS)
         lines = logistic_regression(cells.x, shares(as_class), shares(not_class + group(left)), penalty)
         scores = (cells.x @ lines).gather(1, fold[:, None])[:, 0]
         threshold = find_threshold(cells, scores, left if left.any() else role != CLASS, trust, paint)
-        taken = (role == SURVEYED) & (scores > threshold)
+        votes = cells.by_photo(surveyed * scores) / cells.by_photo(surveyed)
+        taken = (role == SURVEYED) & (scores.lerp(votes, VOTE * (1 - street)) > threshold)
     return torch.cat([lines[:-1, 0], lines[-1:, 0] - threshold]), scores > threshold, trust
 
 

@@ -40,9 +40,11 @@ WITHOUT: dict[str, dict[str, Any]] = {  # each part of the rule, and the constan
     "the test of further parents": {"PRECISION": (-1, -1)},
     "trust on street photos": {"STREET": -2, "VARIED": -1},
     "the remainder's weight by how mixed photos are": {"REMAINDER": (0.3, 0.3)},
+    "the region's weight, likewise": {"REGION": (1, 1)},
     "standardised features": {"STANDARDISE": 0.0},
     "the penalty on variation": {"VARIATION": 0.0},
     "photos count by the root of their area": {"BY_AREA": 1.0},
+    "a photo's vote on claims": {"VOTE": 0.0},
 }
 
 
