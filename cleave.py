@@ -283,7 +283,7 @@ def find_parents(name: str, lesson: Lesson, classes: list[str], survey: Cells | 
     if not cells.paint.any():
         raise ValueError(f"no mask shows {name!r}: paint it as 1")
     if unknown := set(named) - set(classes):
-        raise ValueError(f"the parent of {name!r} is {unknown.pop()!r}, which is none of {classes}")
+        raise ValueError(f"the parent of {name!r} is {unknown.pop()!r}, which must be one of {classes}")
     paint = shares(cells.label.bincount(cells.pixels * cells.paint, len(classes)))
     held = dict(zip(classes, paint.tolist(), strict=False))
     named = named[:1] if named and held[named[0]] >= 0.5 else named  # the others only stand in for the first
@@ -310,7 +310,7 @@ def fit_family(root: int, family: dict[str, Cells], survey: Cells | None, first:
     *painted, surveyed = (each._replace(x=F.pad(each.x / 127 @ axes - centre, (0, 1), value=1)) for each in inside)
     street, lines = min(max((VARIED - everything.variety()) / (VARIED - STREET), 0), 1), {}
     for (name, whole), own in zip(family.items(), painted, strict=True):
-        cells = with_roles(own, [each for each in painted if each is not own and SIBLING_CELLS], surveyed)
+        cells = with_roles(own, [each for each in painted if each is not own], surveyed)
         if (cells.paint == SURVEYED).sum() < 10 and shares(cells.pixels)[cells.apart].sum() < 0.02:
             if name in first:
                 raise ValueError(f"nothing says what {name!r} is not: give a survey, or photos with masks of zeros")
@@ -447,11 +447,19 @@ class Memory(NamedTuple):
     def surveying(self, samples: Iterable[Cells]) -> Memory:
         return self._replace(survey=updated(self.survey, samples).thinned(SURVEY_CELLS))
 
+    def lesson(self, name: str) -> Lesson:
+        if name not in self.lessons:
+            has = f"has {name!r} already, but it" if name in self.classes else f"lacks {name!r}, which"
+            raise ValueError(f"the model {has} was not added from painted photos, as {list(self.lessons)} were")
+        return self.lessons[name]
+
     def with_photos(self, name: str, samples: Iterable[Cells], parents: Sequence[str] = ()) -> Lesson:
-        if name in self.classes and name not in self.lessons:
-            raise ValueError(f"the model has {name!r} already, and only a class that was added can get more photos")
-        cells, named, _, binary = self.lessons.get(name, (None, (), {}, False))
+        cells, named, _, binary = self.lesson(name) if name in self.classes else (None, (), {}, False)
         return Lesson(updated(cells, samples), parents or named, binary=binary)
+
+    def without(self, *names: str) -> Memory:
+        gone = {name: self.lesson(name) for name in names}
+        return self.taught({name: each for name, each in self.lessons.items() if name not in gone})
 
     def taught(self, lessons: dict[str, Lesson]) -> Memory:
         """With just these lessons. Siblings share a cut, so their order does not matter. Their children come after."""
@@ -499,16 +507,16 @@ class Memory(NamedTuple):
         """From `stored`. Release 0.2 kept cuts with their lessons, counted photos from 0, and had no extents."""
 
         def cells(columns: dict[str, Tensor], nth: int) -> Cells:
-            missing = {"photo": columns["photo"] + nth * 2**32, "extent": torch.zeros(len(columns["x"]), 2)}
-            missing["pixels"] = shares(columns["pixels"]) * len(columns["photo"].unique())
-            return Cells(**columns if "extent" in columns else columns | missing)
+            if "extent" in columns:
+                return Cells(**columns)
+            old = Cells(**columns, extent=torch.zeros(len(columns["x"]), 2))
+            return old._replace(photo=old.photo + nth * 2**32, pixels=shares(old.pixels) * len(old.photo.unique()))
 
         cuts, lessons = list(stored["cuts"]), {}
         for nth, each in enumerate(stored["lessons"], 1):
             cuts += each.get("cuts", [])
-            lessons[each["name"]] = Lesson(
-                cells(each["cells"], nth), *(each[x] for x in Lesson._fields[1:] if x in each)
-            )
+            details = {field: each[field] for field in Lesson._fields[1:] if field in each}
+            lessons[each["name"]] = Lesson(cells(each["cells"], nth), **details)
         classes, survey = [*stored["classes"], *lessons], stored["survey"] and cells(stored["survey"], 0)
         return Memory(classes, stored["layers"], [Cut(**cut) for cut in cuts], survey, lessons, stored.get("fits", {}))
 
@@ -640,7 +648,7 @@ class Cleave(nn.Module):
         memory = self._memory
         for some in batched((sample(x, *self._look(x[None])) for x in self._photos(images)), 1000, strict=False):
             memory = memory.surveying(some)
-        self._adopt(memory.taught(memory.lessons))
+        self._adopt(memory._replace(layers=self.layers).taught(memory.lessons))
 
     def add(self, name: str, photos: Iterable[Any], masks: Any = None, parent: str | None = None) -> Found:
         """Add a class, or more photos (3, H, W) of one. Masks (H, W): 1 is the class, 0 is not, 255 is unknown."""
@@ -653,8 +661,7 @@ class Cleave(nn.Module):
 
     def remove(self, name: str) -> None:
         """Make the model what it would be had the class never been added."""
-        self._lesson(name)
-        self._adopt(self._memory.taught({key: each for key, each in self._memory.lessons.items() if key != name}))
+        self._adopt(self._memory.without(name))
 
     def score(self, name: str, photos: Iterable[Any], masks: Any = None) -> Score:
         """Any class's IoU, precision and recall, from 0 to 1, over photos and masks as `add` takes them."""
@@ -670,7 +677,7 @@ class Cleave(nn.Module):
 
     def doubts(self, name: str, photos: Iterable[Any], count: int = 6) -> list[int]:
         """Indices of the photos that an added class is least sure of. Those that it has learned from are left out."""
-        known = self._lesson(name).cells.photo
+        known = self._memory.lesson(name).cells.photo
         new = ((index, photo) for index, photo in enumerate(self._photos(photos)) if fingerprint(photo) not in known)
         return by_doubt({index: leads(self._memory, name, *self._divide(x[None], GRID)) for index, x in new})[:count]
 
@@ -703,11 +710,6 @@ class Cleave(nn.Module):
         self._memory, self.classes, self.layers = memory, list(memory.classes), memory.layers
         lines = [torch.column_stack(cut.margins()) for cut in memory.cuts]
         self.lines = torch.cat([torch.zeros(0), *lines]).to(self.lines.device)
-
-    def _lesson(self, name: str) -> Lesson:
-        if name not in self._memory.lessons:
-            raise ValueError(f"{name!r} was not added from painted photos, as {list(self._memory.lessons)} were")
-        return self._memory.lessons[name]
 
     def _photos(self, given: Iterable[Any]) -> Iterator[Tensor]:
         """One at a time. How they are prepared is judged from all of them, so that error comes last."""
@@ -748,7 +750,7 @@ class Cleave(nn.Module):
         if not self.layers:
             with self._watching([name for name, _ in self.net.named_modules() if name], lambda x: x.shape) as shapes:
                 self._logits(images)
-            self.layers += pick_layers(shapes, images.shape[2:], self._known)
+            self._adopt(self._memory._replace(layers=pick_layers(shapes, images.shape[2:], self._known)))
         with self._watching(self.layers, unit) as outputs:
             logits = self._logits(images)
             encoded = [] if self.encoder is None else [unit(self.encoder(images))]

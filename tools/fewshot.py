@@ -204,17 +204,16 @@ class Trials:
         return rows
 
     def together(self) -> None:
-        """All classes of a draw are added to one model, in a random order and in its reverse."""
+        """All classes of the first draw are added to one model, in a random order and in its reverse."""
         costs, ends = [], []
-        for draw in self.draws[:1]:
-            order = random.Random(draw).sample(self.names, len(self.names))
-            for names in (order, order[::-1]):
-                memory, before = self.start, dict[str, float]()
-                for name in names:
-                    now = self.ious(memory := taught(memory, name, self.some(name, 5, draw)))
-                    costs += [before[each] - now[each] for each in before if before[each] != now[each]]
-                    before = now
-                ends.append(statistics.mean(before.values()))
+        order = random.Random(0).sample(self.names, len(self.names))
+        for names in (order, order[::-1]):
+            memory, before = self.start, dict[str, float]()
+            for name in names:
+                now = self.ious(memory := taught(memory, name, self.some(name, 5, 0)))
+                costs += [before[each] - now[each] for each in before if before[each] != now[each]]
+                before = now
+            ends.append(statistics.mean(before.values()))
         print(f"all classes in one model: {ends[0]:.1f}, and in the reverse order {ends[1]:.1f}")
         print(f"an add costs an earlier class that it touches {statistics.mean(costs):.1f}, at most {max(costs):.1f},")
         print(f"and over 10 in {sum(cost > 10 for cost in costs)} of {len(costs)} cases")

@@ -123,6 +123,6 @@ def grid(rows: list[list[tuple[str, Image.Image] | None]], width: int = PANEL) -
     return page
 
 
-def save(image: Image.Image, path: Path) -> None:
+def save(image: Image.Image, path: Path, **options: object) -> None:
     with files.replacing(path) as file:
-        image.save(file, Image.registered_extensions()[path.suffix])
+        image.save(file, Image.registered_extensions()[path.suffix], **options)

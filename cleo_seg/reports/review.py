@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
-from cleo_seg import files
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading.scan import Checked
 from cleo_seg.reports import pictures
@@ -32,8 +31,7 @@ def save(
     page = pictures.grid(rows, SIZE[0]) if rows else Image.new("RGB", (1, 1), "white")
     legend, info = {0: ", ".join(shown), 1: "left to its parent"}, PngInfo()
     info.add_text(*MARK)
-    with files.replacing(path) as file:
-        pictures.with_legend(page, legend, np.array([CHILD, PARENT])).save(file, "PNG", pnginfo=info)
+    pictures.save(pictures.with_legend(page, legend, np.array([CHILD, PARENT])), path, pnginfo=info)
 
 
 def is_ours(path: Path) -> bool:

@@ -4,7 +4,8 @@ import re
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,13 +43,10 @@ def add(args: Namespace, machine: Machine) -> None:
         cells = painted_cells(segmenter, painted, folder.table, {name: folder.labels_of(name) for name in names})
         samples = {name: cells[name] + samples[name] for name in names}
     parents = (hierarchy.parse_name(args.parent, start.classes),) if args.parent else ()
-    try:
+    with refusing():
         memory = surveyed(segmenter, unpainted)
         lessons = {name: memory.with_photos(name, samples[name], parents) for name in names}
         segmenter.memory = memory.taught(memory.lessons | lessons)
-    except ValueError as error:
-        advice = ["--photos FOLDER gives a survey, and --without such photos"] if "survey" in str(error) else []
-        raise InputError(str(error), *advice) from None
     grown = replace(segmenter.checkpoint(), origin={"checkpoint": origin})
     if machine.rank == 0:
         grown.save(args.out)
@@ -63,10 +61,12 @@ def add(args: Namespace, machine: Machine) -> None:
         machine.say(
             "With --photos FOLDER, it shows what becomes of unpainted photos, and asks about the doubtful ones."
         )
+    answered = {sample.look for sample in without}
+    overruled = [sample.photo for sample in painted if sample.look in answered]  # or their masks would count again
     for name in names:
         if unpainted and (doubts := [sample.photo for sample in shown[name]["doubt"]]):
             machine.say(f"Take the photos that do show {name!r} out of this command, and run it. Paint those next.")
-            machine.say(answer_command(args, name, doubts))
+            machine.say(answer_command(args, name, doubts + overruled))
 
 
 def remove(args: Namespace, machine: Machine) -> None:
@@ -74,15 +74,21 @@ def remove(args: Namespace, machine: Machine) -> None:
     names, memory = [hierarchy.parse_name(name, start.classes) for name in args.remove], start.memory()
     origin = files.digest([files.digest(args.checkpoint), {"remove": names}])
     check_output(args.out, args.checkpoint, origin)
-    for name in set(names) - memory.lessons.keys():
-        raise InputError(f"{name!r} was not added from painted photos: only {list(memory.lessons)} can be removed")
-    try:
-        memory = memory.taught({name: each for name, each in memory.lessons.items() if name not in names})
-    except ValueError as error:
-        raise InputError(f"{error}. Remove that class too") from None
+    with refusing():
+        memory = memory.without(*names)
     if machine.rank == 0:
         replace(start.remembering(memory), origin={"checkpoint": origin}).save(args.out)
     machine.say(f"The model is {args.out}, with {', '.join(memory.classes)}.")
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """What cleave.py refuses, as an error of the command line."""
+    try:
+        yield
+    except ValueError as error:
+        advice = ["--photos FOLDER gives a survey, and --without such photos"] if "survey" in str(error) else []
+        raise InputError(str(error), *advice) from None
 
 
 def read(
@@ -92,10 +98,9 @@ def read(
     if len({*start.classes, *names}) > hierarchy.MAX_CLASSES:
         raise InputError(f"{args.checkpoint} is at the limit of {hierarchy.MAX_CLASSES} classes")
     folder = labelled.read(args.data, args.hierarchy, start, names, args.check) if args.data else None
-    added = start.memory().lessons
+    with refusing():
+        added = {name: start.memory().lesson(name) for name in names if name in start.classes}
     for name in names:
-        if name in start.classes and name not in added:
-            raise InputError(f"the model has {name!r} already, and only a class that was added can get more photos")
         if folder:
             values = {value for value, label in folder.table.items() if label in folder.labels_of(name)}
             holding = sum(not values.isdisjoint(sample.pixels) for sample in folder.training)
@@ -167,7 +172,8 @@ def leads_in(segmenter: Segmenter, names: list[str], photos: Sequence[Checked]) 
     """Each class's leads on the photos that it has not learned from, in one pass."""
     memory, found = segmenter.memory, []
     for photo, _ in segmenter.each(photos, {value: 0 for sample in photos for value in sample.pixels}):
-        new = [name for name in names if cleave.fingerprint(photo) not in memory.lessons[name].cells.photo]
+        fingerprint = cleave.fingerprint(photo)
+        new = [name for name in names if fingerprint not in memory.lessons[name].cells.photo]
         divided = segmenter.divide(photo, cleave.GRID) if new else ()
         found.append({name: cleave.leads(memory, name, *divided) for name in new})
     found = segmenter.machine.gathered(found)
