@@ -49,7 +49,7 @@ def parse(argv: list[str] | None) -> Namespace:
     flag("--add", nargs="+", action="extend", metavar="CLASS", help="add what is painted in --data; writes --out")
     flag("--remove", nargs="+", action="extend", metavar="CLASS", help="undo an --add; writes --out")
     flag("--photos", type=Path, metavar="FOLDER", help="for --add: unpainted photos of all that the model will meet")
-    flag("--without", type=Path, nargs="+", metavar="PHOTO", help="for --add: photos that do not show the class")
+    flag("--without", type=Path, nargs="+", action="extend", metavar="PHOTO", help="for --add: photos that lack it")
     flag("--parent", metavar="CLASS", help="for --add: the class to split; default: found from the photos")
     flag("--predict", type=Path, metavar="PHOTOS", help="write masks for a photo or a folder, with --checkpoint")
     flag("--export", type=Path, metavar="FILE", help="write --checkpoint as FILE.onnx or FILE.pt2")

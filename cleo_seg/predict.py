@@ -122,7 +122,7 @@ class Segmenter:
 
 
 def batch_of(photo: Tensor) -> Tensor:
-    """(1, 3, H, W), still channels-last."""
+    """(1, 3, H, W), still channels-last. `photo[None]` would give the batch an odd stride."""
     return photo.movedim(0, 2)[None].movedim(3, 1)
 
 

@@ -287,6 +287,14 @@ def test_the_printed_command_answers_doubts_in_place(world, added, tmp_path):
     assert f"{name}  vehicle  3 photos with it and 2 without" in run("--checkpoint", model).out
 
 
+def test_an_answer_overrules_a_mask_in_the_printed_command_too(world, added, tmp_path):
+    folder, model = world.root / "buses", tmp_path / "model.pt"
+    answers = ["--without", folder / "images/0.png", "--without", world.data / "val/images/1.png"]
+    printed = add(folder, world.start, model, "--photos", world.data / "val", *answers).out
+    assert "2 photos with it and 2 without" in printed
+    assert "2 photos with it and 5 without" in run(*shlex.split(printed.splitlines()[-1])[2:]).out
+
+
 def test_several_classes_at_once_and_removing_them(world, tmp_path):
     both, one = tmp_path / "both.pt", tmp_path / "one.pt"
     photos = wide_farm(tmp_path / "data", entry_with(), seed=3)
