@@ -43,14 +43,13 @@ FAIR_SHARE, DENSITY = 0.15, 1.0  # of the paint, which makes a candidate parent;
 PRECISION = 0.7, 0.35  # that a further parent must promise: without trust in the paint, and with all
 FREQUENCY = 0.15  # without trust, the share of all photos that a class is taken to be in, at most
 STREET, VARIED = 0.15, 0.3  # the survey's variety up to which painted photos are trusted, and from which they are not
-MANY, ENOUGH = 20, 0.02  # photos from which trust grows anyway; the area known not to be the class that it needs
-BY_AREA, STANDARDISE = 0.5, 1.0  # the power of its area by which a photo counts, and of deviation that divides features
-RIDGE, EASING = 0.02, 1.3  # the penalty for one photo, and the power of their number by which it falls
-VARIATION = 75.0  # how much more it is along the directions in which classes vary anyway
-REGION = 2.0, 0.4  # how far it favours the region's mean: for a class that fills its parent, and in mixed photos
-REMAINDER, ANSWER = (0.05, 0.85), 0.025  # the painted remainder's weight, likewise; an answer's, against the survey's
+MANY, ENOUGH, FEW = 20, 0.02, 10  # photos from which trust grows anyway; the least area, and cells, that tell anything
+BY_AREA, STANDARDISE = (0.5, 1.0), 1.0  # the power of its area by which a photo counts, by trust; that of the scaling
+RIDGE, VARIATION = 0.01, 75.0  # the penalty for one photo, and how much more it is where classes vary anyway
+REMAINDER = 0.05, 0.85  # the painted remainder's weight: for a class that fills its parent, and in mixed photos
+ANSWER, ANSWERS_A_PHOTO = 0.025, 4  # the weight of one against the survey; how many ease the penalty as a photo does
 CLAIMS, VOTE = 0.2, 0.5  # the claimed cells' weight in the class, and the weight of its photo in a cell's claim
-THRESHOLD, ALONE = 0.57, 0.27  # how far from the rest to the class it lies, and for a lone photo, which scores too high
+THRESHOLD, ALONE = 0.59, 0.27  # how far from the rest to the class it lies, and for a lone photo, which scores too high
 SHARPNESS, SLACK = 20.0, 0.07  # of the step by which a trusted one is sought, and how much lower new photos score
 DOUBT = 0.5, 4.0, 0.75  # the lead in deviations to ask about, how sharply, and the power by which area is discounted
 
@@ -283,7 +282,7 @@ def find_parents(name: str, lesson: Lesson, classes: list[str], survey: Cells | 
     if not cells.paint.any():
         raise ValueError(f"no mask shows {name!r}: paint it as 1")
     if unknown := set(named) - set(classes):
-        raise ValueError(f"the parent of {name!r} is {unknown.pop()!r}, which must be one of {classes}")
+        raise ValueError(f"the parent of {name!r} is {unknown.pop()!r}, which is none of {classes}")
     paint = shares(cells.label.bincount(cells.pixels * cells.paint, len(classes)))
     held = dict(zip(classes, paint.tolist(), strict=False))
     named = named[:1] if named and held[named[0]] >= 0.5 else named  # the others only stand in for the first
@@ -295,7 +294,7 @@ def find_parents(name: str, lesson: Lesson, classes: list[str], survey: Cells | 
 
     def density(parent: str) -> float:
         pixels = seen.pixels[seen.label == classes.index(parent)]
-        return held[parent] / float(pixels.sum()) ** DENSITY if len(pixels) >= 10 else held[parent] - 1
+        return held[parent] / float(pixels.sum()) ** DENSITY if len(pixels) >= FEW else held[parent] - 1
 
     return {parent: held[parent] for parent in sorted(parents, key=density, reverse=True)}
 
@@ -306,35 +305,32 @@ def fit_family(root: int, family: dict[str, Cells], survey: Cells | None, first:
     inside = [each.where(each.label == root).thinned(SURVEY_CELLS) for each in family.values()]
     inside.append(survey.where(survey.label == root).thinned(FIT_CELLS) if survey else everything.where(slice(0)))
     count = AXES * (2 if any(len(each.photo.unique()) > 2 * MANY for each in family.values()) else 1)  # they tell more
-    axes, centre, penalties = find_space(joined(inside).thinned(FIT_CELLS).x / 127, everything, count)
+    axes, centre, penalty = find_space(joined(inside).thinned(FIT_CELLS).x / 127, everything, count)
     *painted, surveyed = (each._replace(x=F.pad(each.x / 127 @ axes - centre, (0, 1), value=1)) for each in inside)
     street, lines = min(max((VARIED - everything.variety()) / (VARIED - STREET), 0), 1), {}
     for (name, whole), own in zip(family.items(), painted, strict=True):
         cells = with_roles(own, [each for each in painted if each is not own], surveyed)
-        if (cells.paint == SURVEYED).sum() < 10 and shares(cells.pixels)[cells.apart].sum() < 0.02:
+        if (cells.paint == SURVEYED).sum() < FEW and shares(cells.pixels)[cells.apart].sum() < ENOUGH:
             if name in first:
                 raise ValueError(f"nothing says what {name!r} is not: give a survey, or photos with masks of zeros")
         elif name in first or not first:
-            line, claimed, trust = fit(cells, penalties, street, paint=whole.pixels[whole.paint == CLASS].sum())
+            line, claimed, trust = fit(cells, penalty, street, paint=whole.pixels[whole.paint == CLASS].sum())
             if first or is_precise(cells.where(claimed), whole, root, everything, trust):
                 lines[name] = torch.cat([axes @ line[:-1], line[-1:] - centre @ line[:-1]])
     return lines
 
 
-def find_space(x: Tensor, everything: Cells, count: int) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """Axes (D, d) near the first principal ones of x (n, D), as fitting there is fast, and its centre (d,) on them.
-
-    Also three penalties (d, d): on local features, on the region's, and on the ways in which classes vary anyway.
-    """
+def find_space(x: Tensor, everything: Cells, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Axes (D, d) near the principal ones of x (n, D), as fits there are fast, its centre (d,) and a penalty (d, d)."""
     others, kinds = everything.x / 127, F.one_hot(everything.label * 2 + everything.paint).float()
     variation = others - kinds @ (shares(kinds).T @ others)
     deviation = variation.square().mean(0).sqrt()
     scale, centre = (deviation + deviation.mean() / 2 + 1e-6) ** -STANDARDISE, x.mean(0)
     x = (x - centre) * scale
-    basis = torch.linalg.qr(x.T @ (x @ x[:: math.ceil(len(x) / count)].T)).Q
-    axes, size = basis * scale[:, None], (deviation * scale).norm()
-    factors = *(size * basis).chunk(2), variation @ axes * (VARIATION / len(variation)) ** 0.5
-    return axes, centre @ axes, [each.T @ each for each in factors]
+    axes = torch.linalg.qr(x.T @ (x @ x[:: math.ceil(len(x) / count)].T)).Q * scale[:, None]
+    along = variation @ axes  # how classes vary anyway, which a cut must not lean on
+    penalty = (deviation * scale).square().sum() * torch.eye(axes.shape[1]) + VARIATION * along.T @ along / len(along)
+    return axes, centre @ axes, penalty
 
 
 def with_roles(own: Cells, siblings: list[Cells], surveyed: Cells) -> Cells:
@@ -346,7 +342,7 @@ def with_roles(own: Cells, siblings: list[Cells], surveyed: Cells) -> Cells:
     return joined([own, *siblings, surveyed._replace(paint=surveyed.paint + SURVEYED)])
 
 
-def fit(cells: Cells, penalties: list[Tensor], street: float, paint: Tensor) -> tuple[Tensor, Tensor, float]:
+def fit(cells: Cells, penalty: Tensor, street: float, paint: Tensor) -> tuple[Tensor, Tensor, float]:
     """A line (d + 1,), the cells (n,) that it would claim had it not seen their photos, and the trust in the paint.
 
     street: from 0 to 1, how far all photos hold the same things, so that a few painted ones stand for all
@@ -355,11 +351,10 @@ def fit(cells: Cells, penalties: list[Tensor], street: float, paint: Tensor) -> 
     role, photos, answers = cells.paint, len(cells.photos(CLASS)), len(cells.photos(ABSENT))
     enough = min(float(cells.pixels[(role == REST) | (role == ABSENT)].sum()) / ENOUGH, 1)
     trust = enough * max(street, 1 - (MANY / (photos + answers)) ** 2)
-    # Where the painted photos show the class beside its siblings, their remainder and local features can decide.
-    mixed = enough * max(street, float(cells.weights(role <= CLASS, 0)[cells.apart].sum()))
-    remainder, favour = between(REMAINDER, mixed), between(REGION, mixed**0.5)
-    penalty = (penalties[0] * favour + penalties[1] / favour + penalties[2]) * RIDGE / (photos + answers / 4) ** EASING
-    penalty = F.pad(penalty, (0, 1, 0, 1)) + 1e-6 * torch.eye(len(penalty) + 1)  # hardly any on the bias
+    # Where the painted photos show the class beside its siblings, their remainder can decide.
+    remainder = between(REMAINDER, enough * max(street, float(cells.weights(role <= CLASS, 0)[cells.apart].sum())))
+    penalty = F.pad(penalty * RIDGE / (photos + answers / ANSWERS_A_PHOTO), (0, 1, 0, 1))
+    penalty += 1e-6 * torch.eye(len(penalty))  # hardly any on the bias
 
     # Fit 0 uses all photos. Each other fit leaves a fold of them out, to score these as new ones would be scored.
     known, photo = cells.photo.unique(return_inverse=True)
@@ -367,18 +362,19 @@ def fit(cells: Cells, penalties: list[Tensor], street: float, paint: Tensor) -> 
     used = (fold[:, None] != torch.arange(1 + min(photos, FOLDS))) | (photos == 1)
 
     def group(chosen: Tensor) -> Tensor:
-        return shares(cells.weights(chosen, BY_AREA)[:, None] * used)
+        return shares(cells.weights(chosen, between(BY_AREA, trust))[:, None] * used)
 
     # The survey holds the class too. So in each round, the surveyed cells that the last one claimed change sides.
     taken, surveyed = torch.zeros_like(cells.apart), cells.pixels * (role == SURVEYED)
     not_class = remainder / (1 - remainder) * group(role == REST) + ANSWER * answers * group(role == ABSENT)
+    painted = group(role == CLASS)
     for _ in range(ROUNDS):
-        left, as_class = (role == SURVEYED) & ~taken, group(role == CLASS).lerp(group(taken), CLAIMS)
+        left, as_class = (role == SURVEYED) & ~taken, painted.lerp(group(taken), CLAIMS)
         lines = logistic_regression(cells.x, shares(as_class), shares(not_class + group(left)), penalty)
         scores = (cells.x @ lines).gather(1, fold[:, None])[:, 0]
         threshold = find_threshold(cells, scores, left if left.any() else role != CLASS, trust, paint)
         votes = cells.by_photo(surveyed * scores) / cells.by_photo(surveyed)
-        taken = (role == SURVEYED) & (scores.lerp(votes, VOTE * (1 - street)) > threshold)
+        taken = (role == SURVEYED) & (scores.lerp(votes, VOTE * (1 - trust)) > threshold)
     return torch.cat([lines[:-1, 0], lines[-1:, 0] - threshold]), scores > threshold, trust
 
 
@@ -396,7 +392,7 @@ def logistic_regression(x: Tensor, positive: Tensor, negative: Tensor, penalty: 
 
 def find_threshold(cells: Cells, scores: Tensor, rest: Tensor, trust: float, paint: Tensor) -> Tensor:
     """Without trust, part of the way from the `rest` to the class. With all, the best for the painted photos' IoU."""
-    low, high = (cells.weights(each, BY_AREA) @ scores for each in (rest, cells.paint == CLASS))
+    low, high = (cells.weights(each, BY_AREA[0]) @ scores for each in (rest, cells.paint == CLASS))
     if len(cells.photos(CLASS)) == 1 or high <= low:
         return low.lerp(high, ALONE)
     ways, painted = torch.linspace(-0.5, 2, 101), cells.paint != SURVEYED

@@ -40,11 +40,11 @@ WITHOUT: dict[str, dict[str, Any]] = {  # each part of the rule, and the constan
     "the test of further parents": {"PRECISION": (-1, -1)},
     "trust on street photos": {"STREET": -2, "VARIED": -1},
     "the remainder's weight by how mixed photos are": {"REMAINDER": (0.3, 0.3)},
-    "the region's weight, likewise": {"REGION": (1, 1)},
     "standardised features": {"STANDARDISE": 0.0},
     "the penalty on variation": {"VARIATION": 0.0},
-    "photos count by the root of their area": {"BY_AREA": 1.0},
+    "without trust, photos count by the root of their area": {"BY_AREA": (1, 1)},
     "a photo's vote on claims": {"VOTE": 0.0},
+    "a lower threshold for new photos": {"SLACK": 0.0},
 }
 
 
@@ -195,8 +195,9 @@ class Trials:
                 trials["5 photos", draw] = five = taught(self.start, name, self.some(name, 5, draw))
                 if "answers" in wanted:
                     trials["5, and twelve answers", draw] = self.answered(five, name, paint=False)
-                if "others" in wanted and draw == 0:
+                if "others" in wanted:
                     trials["1 photo", draw] = taught(self.start, name, self.some(name, 1, draw))
+                if "others" in wanted and draw == 0:
                     trials["5, clicked", draw] = taught(self.start, name, self.some(name, 5, draw, clicked=True))
                     trials["5, and twelve doubts painted", draw] = self.answered(five, name, paint=True)
             for (row, _), memory in trials.items():
