@@ -50,7 +50,7 @@ REMAINDER = 0.05, 0.85  # the painted remainder's weight: for a class that fills
 ANSWER, ANSWERS_A_PHOTO = 0.025, 4  # the weight of one against the survey; how many ease the penalty as a photo does
 CLAIMS, VOTE = 0.2, 0.5  # the claimed cells' weight in the class, and the weight of its photo in a cell's claim
 THRESHOLD, ALONE = 0.59, 0.27  # how far from the rest to the class it lies, and for a lone photo, which scores too high
-SHARPNESS, SLACK = 20.0, 0.07  # of the step by which a trusted one is sought, and how much lower new photos score
+SHARPNESS = 20.0  # of the soft step with which a trusted threshold is sought
 DOUBT = 0.5, 4.0, 0.75  # the lead in deviations to ask about, how sharply, and the power by which area is discounted
 
 
@@ -398,7 +398,7 @@ def find_threshold(cells: Cells, scores: Tensor, rest: Tensor, trust: float, pai
     ways, painted = torch.linspace(-0.5, 2, 101), cells.paint != SURVEYED
     taken = (SHARPNESS * ((scores[painted] - low) / (high - low) - ways[:, None])).sigmoid()
     hits, false = (taken @ (cells.pixels * each)[painted] for each in (cells.paint == CLASS, cells.paint != CLASS))
-    return low.lerp(high, between((THRESHOLD, float(ways[(hits / (paint + false)).argmax()]) - SLACK), trust))
+    return low.lerp(high, between((THRESHOLD, float(ways[(hits / (paint + false)).argmax()])), trust))
 
 
 def is_precise(claimed: Cells, whole: Cells, root: int, everything: Cells, trust: float) -> bool:

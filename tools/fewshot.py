@@ -44,7 +44,6 @@ WITHOUT: dict[str, dict[str, Any]] = {  # each part of the rule, and the constan
     "the penalty on variation": {"VARIATION": 0.0},
     "without trust, photos count by the root of their area": {"BY_AREA": (1, 1)},
     "a photo's vote on claims": {"VOTE": 0.0},
-    "a lower threshold for new photos": {"SLACK": 0.0},
 }
 
 
