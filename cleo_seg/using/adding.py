@@ -98,8 +98,9 @@ def read(
     if len({*start.classes, *names}) > hierarchy.MAX_CLASSES:
         raise InputError(f"{args.checkpoint} is at the limit of {hierarchy.MAX_CLASSES} classes")
     folder = labelled.read(args.data, args.hierarchy, start, names, args.check) if args.data else None
+    memory = start.memory()
     with refusing():
-        added = {name: start.memory().lesson(name) for name in names if name in start.classes}
+        added = {name: memory.lesson(name) for name in names if name in start.classes}
     for name in names:
         if folder:
             values = {value for value, label in folder.table.items() if label in folder.labels_of(name)}
