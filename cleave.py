@@ -649,6 +649,8 @@ class Cleave(nn.Module):
     def add(self, name: str, photos: Iterable[Any], masks: Any = None, parent: str | None = None) -> Found:
         """Add a class, or more photos (3, H, W) of one. Masks (H, W): 1 is the class, 0 is not, 255 is unknown."""
         lessons = self._memory.lessons
+        if name not in self.classes and (twins := [x for x in self.classes if x.casefold() == name.casefold()]):
+            raise ValueError(f"the model has {twins[0]!r}, from which {name!r} differs only in letter case")
         photos, masks, binary = read_masks(photos, masks, name not in lessons or lessons[name].binary)
         samples = [sample(photo, *self._look(photo[None]), mask) for photo, mask in self._pairs(photos, masks)]
         lesson = self._memory.with_photos(name, samples, () if parent is None else (parent,))

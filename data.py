@@ -267,7 +267,7 @@ def named(listing: Iterable[tuple[str, Path]], endings: tuple[str, ...], problem
 def pair_up(photos: Files, masks: Files, problems: list[str]) -> Pairs:
     """The one pairing rule: a photo and its mask have the same name."""
     for name in sorted(photos.keys() - masks.keys()):
-        problems.append(f"{photos[name]} has no mask: add one of that name, or remove the photo")
+        problems.append(f"{photos[name]} has no mask: add one of that name, all zeros if it shows only background")
     for name in sorted(masks.keys() - photos.keys()):
         problems.append(f"{masks[name]} has no photo: add one of that name, or remove the mask")
     return [(photos[name], masks[name]) for name in sorted(photos.keys() & masks.keys())]

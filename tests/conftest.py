@@ -88,7 +88,7 @@ def torchrun(*arguments, **options):
 def samples_in(root, plan):
     """The samples for training and for validation, which must have no problems."""
     found = layouts.find(root)
-    splits = scan.Scan(root, found, own_data=True).samples(plan.scoring_labels(plan.last), None)
+    _, *splits = scan.Scan(root, found, own_data=True).read(plan, None)
     assert not found.problems
     return splits
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from cleo_seg import cleo, data
 from cleo_seg.data import Recipe
-from cleo_seg.reading import dataset, hierarchy, layouts, scan
+from cleo_seg.reading import dataset, hierarchy, images, layouts, scan
 from cleo_seg.speed import cache
 from cleo_seg.speed.machine import Machine
 
@@ -208,8 +208,8 @@ def test_real_voc_files():
     root = ROOT.parent / "shared/datasets/voc_sample"
     if not root.exists():
         pytest.skip("no sample of real VOC files beside the checkout")
-    table = hierarchy.find("voc_ex1", None, None)[0].scoring_labels(0)
-    train, val = scan.Scan(root, layouts.find(root, "voc"), own_data=False).samples(table, None)
+    plan = hierarchy.find("voc_ex1", None, None)[0]
+    _, train, val = scan.Scan(root, layouts.find(root, "voc"), own_data=False).read(plan, None)
     assert [sorted(sample.pixels) for sample in train + val] == [
         [0, 1, 15, 255],
         [0, 20, 255],
@@ -231,6 +231,36 @@ def test_a_palette_index_must_keep_its_colour(farm, tmp_path):
     save(farm / "train/masks/0.png", palette(MASK))
     save(farm / "train/masks/1.png", palette(MASK, COLOURS[::-1]))
     assert "index 0 is" in refusal(farm, tmp_path)
+
+
+def test_a_transparent_index_is_not_the_opaque_class_of_its_colour(tmp_path):
+    colours = COLOURS.copy()
+    colours[255] = colours[0]
+    save(tmp_path / "train/images/a.png", PHOTO)
+    save(tmp_path / "train/masks/a.png", palette(MASK, colours), transparency=255)
+    for entry in (FARM, PAINTED | {"ignore": [255]}):
+        assert (read(tmp_path, entry)[1] == EXPECTED).all()
+    (tmp_path / "hierarchy.json").write_text(json.dumps(PAINTED))
+    assert "a.png has transparent pixels" in refusal(tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["images/0.tif", "images/0.gif", "images/0.webp", "masks/0.tif", "masks/0.png"])
+def test_an_image_of_several_pages_is_refused(farm, tmp_path, name):
+    first, *others = (Image.fromarray(PHOTO[..., channel]) for channel in range(3))
+    (farm / "train" / name).with_suffix(".png").unlink()
+    save(farm / "train" / name, first, save_all=True, append_images=others)
+    assert f"{name} has several" in refusal(farm, tmp_path)
+
+
+def test_a_preview_is_no_page_but_a_fourth_channel_is_missed(tmp_path):
+    photo, preview = Image.fromarray(PHOTO), Image.fromarray(PHOTO[::4, ::4])
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    for name in ("a.tif", "a.mpo"):
+        save(tmp_path / name, photo, save_all=True, append_images=[preview])
+        assert images.read_photo(tmp_path / name, True).size == photo.size
+    save(tmp_path / "infrared.tif", photo.convert("RGBX"))
+    with pytest.raises(data.InputError, match="has 4 channels"):
+        images.read_photo(tmp_path / "infrared.tif", True)
 
 
 def test_dark_greys_of_a_colourful_palette_are_indices(tmp_path):

@@ -11,9 +11,9 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 from cleo_seg import data
-from cleo_seg.reading import hierarchy, layouts, scan
+from cleo_seg.reading import hierarchy, layouts, scan, shapes
 
-from conftest import COLOURS, ROOT, blocks, learn, refusal, results, run, save
+from conftest import COLOURS, FARM, ROOT, blocks, learn, refusal, results, run, save, stored
 
 PHOTO, MASK = blocks([0, 1, 2], 0)
 NAMES = np.array(["background", "bus", "car"])
@@ -22,11 +22,9 @@ REAL = ROOT.parent / "shared/exports"
 
 def names_in(root, entry=None):
     """For each split, each mask as class names."""
-    found = layouts.find(root)
-    plan = hierarchy.parse("x", entry or found.classes.entry("x"))
-    found.classes = found.classes and found.classes.matched_to(plan)
-    splits = scan.Scan(root, found, own_data=True).samples(plan.scoring_labels(0), None)
-    assert not found.problems
+    scanned = scan.Scan(root, layouts.find(root), own_data=True)
+    plan, *splits = scanned.read(hierarchy.parse("x", entry or scanned.entry("x")), None)
+    assert not scanned.found.problems
     names, masks = np.array(plan.channels(0) + ["void"] * 256), []
     for samples in splits:
         wholes = data.Wholes(samples, plan.scoring_labels(0), data.Recipe())
@@ -35,6 +33,12 @@ def names_in(root, entry=None):
             drawn = sample.to_labels(sample.decode(1)[1], {value: index for index, value in enumerate(sample.pixels)})
             assert np.bincount(drawn.ravel()).tolist() == list(sample.pixels.values())
     return masks
+
+
+def starter(root):
+    """The hierarchy that --check prints."""
+    printed = run("--data", root, "--check").out
+    return json.loads(printed[printed.index("{") : printed.rindex("}") + 1])
 
 
 def write(path, content):
@@ -72,6 +76,8 @@ def test_folders_by_one_pairing_rule(tmp_path, photo, mask, splits):
         (["train/images/a.png", "train/masks/a.png", "val/a.png", "valid/a.png"], "could be meant"),
         (["pics/a.png", "gt/a.png"], "no folder of a known name"),
         (["images/a.png", "masks/a.png"], '"class 2": 2'),
+        (["images/a.png", "masks/a.png"], 'around scribbles, move their value to "ignore"'),
+        (["train/images/a.png", "val/images/b.png", "val/masks/b.png"], "train holds no photos with labels"),
     ],
 )
 def test_what_does_not_fit_says_what_was_found(tmp_path, files, words):
@@ -99,13 +105,13 @@ def test_a_class_list_is_hierarchy_enough(tmp_path, name):
     save(tmp_path / "SegmentationClass/a.png", mask)
     assert (names_in(tmp_path)[0][0] == NAMES[MASK]).all()
 
-    printed = run("--data", tmp_path, "--check").out
-    entry = json.loads(printed[printed.index("{") : printed.rindex("}") + 1])
+    entry = starter(tmp_path)
     write(tmp_path / "hierarchy.json", entry)
     assert run("--data", tmp_path, "--check").status == 0
     entry["classes"] |= {"bus": entry["classes"]["car"], "car": entry["classes"]["bus"]}
-    write(tmp_path / "hierarchy.json", entry)
-    assert f"{name}, 'bus' is" in run("--data", tmp_path, "--check").err
+    assert (names_in(tmp_path, entry | {"experiments": {"x": [["bus", "car"]]}})[0][0] == NAMES[MASK]).all()
+    write(tmp_path / "hierarchy.json", json.dumps(entry).replace("car", "van"))
+    assert "a.png has the label 'car', which is no class" in run("--data", tmp_path, "--check").err
 
 
 def labelme(root, shapes, name="a", photo=PHOTO):
@@ -116,23 +122,43 @@ def labelme(root, shapes, name="a", photo=PHOTO):
     )
 
 
-def test_labelmes_shapes_and_the_smaller_on_top(tmp_path):
+def test_labelmes_shapes_are_painted_as_labelme_paints_them(tmp_path):
     Image.fromarray(np.eye(4, dtype=np.uint8)).save(png := io.BytesIO(), "PNG")
     shapes = [
+        ("car", "rectangle", [[20, 20], [22, 22]]),  # covered, though it is smaller
+        ("bus", "rectangle", [[30, 30], [0, 0]]),
         ("car", "circle", [[10, 10], [13, 14]]),
         ("__ignore__", "polygon", [[40, 0], [50, 0], [50, 10], [40, 10]]),
-        ("bus", "rectangle", [[30, 30], [0, 0]]),
-        ("car", "mask", [[50, 40], [53, 43]], base64.b64encode(png.getvalue()).decode()),
+        ("_background_", "rectangle", [[25, 11], [63, 47]]),  # trims the bus, though it is larger
+        ("car", "mask", [[49.7, 39.6], [52.7, 42.6]], base64.b64encode(png.getvalue()).decode()),
         ("pole", "line", [[0, 40], [9, 40]]),
+        ("nail", "point", [[50, 25]]),
     ]
     labelme(tmp_path, shapes)
     ((names,), _) = names_in(tmp_path)
     expected = np.full((48, 64), "background")
-    expected[:31, :31], expected[:11, 40:51], expected[range(40, 44), range(50, 54)] = "bus", "void", "car"
-    wrong = np.argwhere(names != expected)
-    assert 70 < len(wrong) < 105 and (np.hypot(*(wrong - 10).T) < 6).all() and names[10, 10] == "car"
-    own = {"classes": {"background": 0, "car": 7, "bus": 3}, "ignore": [9], "experiments": {"x": [["bus", "car"]]}}
-    assert (names_in(tmp_path, own)[0][0] == names).all()  # shapes have no numbers to contradict
+    expected[:31, :31], expected[11:, 25:], expected[:11, 40:51] = "bus", "background", "void"
+    expected[range(40, 44), range(50, 54)], expected[36:46, :10] = "car", "pole"
+    for name, centre in (("car", (10, 10)), ("nail", (25, 50))):
+        disc = np.argwhere((names == name) & (expected != name))
+        assert 70 < len(disc) < 105 and (np.hypot(*(disc - centre).T) < 6).all()
+        expected[tuple(disc.T)] = name
+    assert (names == expected).all()
+
+
+def test_labelmes_file_finds_its_photo_by_image_path(tmp_path):
+    def drawn(path, photo):
+        shape = {"label": "bus", "shape_type": "rectangle", "points": [[0, 0], [9, 9]]}
+        write(tmp_path / path, {"shapes": [shape], "imagePath": photo})
+
+    for name in "ab":
+        save(tmp_path / f"day 1/{name}.jpg", PHOTO)
+    drawn("json/a.json", "..\\day 1\\a.jpg")
+    assert "b.jpg has no JSON file" in run("--data", tmp_path, "--check").err
+    drawn("day 1/renamed.json", "b.jpg")
+    assert [(names == "bus").sum() for names in names_in(tmp_path)[0]] == [100, 100]
+    drawn("day 1/b.json", "a.jpg")
+    assert "b.json is named for b.jpg, but its imagePath" in run("--data", tmp_path, "--check").err
 
 
 def coco(name, annotations):
@@ -141,7 +167,10 @@ def coco(name, annotations):
     return {
         "images": [{"id": 5, "file_name": name, "width": 64, "height": 48}],
         "categories": categories,
-        "annotations": [{"image_id": 5, "category_id": id, "segmentation": shape} for id, shape in annotations],
+        "annotations": [
+            {"id": nth, "image_id": 5, "category_id": id, "segmentation": shape}
+            for nth, (id, shape) in enumerate(annotations, 70)
+        ],
     }
 
 
@@ -165,13 +194,15 @@ def test_coco_polygons_and_run_lengths(tmp_path, text, photo, name):
         write(tmp_path / text.format(split), coco(name, shapes))
     (train,), (val,) = names_in(tmp_path)
     assert (train == expected).all() and (val == expected).all()
-    assert layouts.find(tmp_path).classes.entry("x")["classes"] == {"background": 0, "car": 1, "bus": 2}
+    assert starter(tmp_path)["classes"] == {"background": 0, "car": 1, "bus": 2}
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (coco("a.jpg", [(1, [])]), "boxes without masks"),
+        (coco("a.jpg", [(1, [])]), "boxes without masks, such as annotation 70 of 'a.jpg'"),
+        (coco("a.jpg", [(1, [[0, 0, 9, 0, 9, 9, 5]])]), "annotation 70 of 'a.jpg' is not polygons"),
+        (coco("a.jpg", [(1, [{"size": [48, 64], "counts": [3072]}])]), "annotation 70 of 'a.jpg' is not polygons"),
         (coco("b.jpg", [(1, [[0, 0, 9, 0, 9, 9]])]), "'b.jpg', which is no photo"),
         (coco("a.jpg", [(9, [[0, 0, 9, 0, 9, 9]])]), "category that is not listed"),
         (coco("a.jpg", [(1, [[0, 0, 9, 0, 9, 1e12]])]), "beyond the limit"),
@@ -186,11 +217,173 @@ def test_bad_coco_is_refused_by_name(tmp_path, content, words):
     assert words in (message := refusal(tmp_path, tmp_path / "out")) and "coco.json" in message
 
 
+SQUARE = [[0, 0], [9, 0], [9, 9], [0, 9]]
+
+
+@pytest.mark.parametrize("form", [SQUARE, [SQUARE], sum(SQUARE, []), [sum(SQUARE, []), [20, 20, 21, 21], []]])
+def test_odd_forms_of_a_coco_polygon(tmp_path, form):
+    save(tmp_path / "a.jpg", PHOTO)
+    write(tmp_path / "coco.json", coco("a.jpg", [(1, form)]))
+    assert (names_in(tmp_path)[0][0] == "car").sum() == 81
+
+
+@pytest.mark.parametrize("nothing", [[], [[]], None, [[5, 5, 10, 10]], {"size": [48, 64], "counts": [3072]}])
+def test_an_object_without_a_mask_is_void_and_named_and_bare_photos_are_counted(tmp_path, nothing):
+    content = coco("a.jpg", [(1, [SQUARE]), (2, nothing)])
+    content["annotations"][1]["bbox"] = [5, 5, 10, 10]
+    content["images"].append(content["images"][0] | {"id": 6, "file_name": "b.jpg"})
+    for name in "ab":
+        save(tmp_path / f"{name}.jpg", PHOTO)
+    write(tmp_path / "coco.json", content)
+    names, printed = names_in(tmp_path)[0][0], run("--data", tmp_path, "--check").out
+    assert ((names == "car").sum(), (names == "void").sum()) == (81, 100 - 16)
+    assert "annotation 71 of 'a.jpg'" in printed and "1 photos have no shape" in printed
+
+
+def test_coco_photos_of_one_name_stay_apart(tmp_path):
+    content = coco("C:\\day1\\0.jpg", [(1, [SQUARE])])
+    content["images"].append(content["images"][0] | {"id": 6, "file_name": "C:\\day2\\0.jpg"})
+    write(tmp_path / "coco.json", content)
+    save(tmp_path / "images/0.jpg", PHOTO)
+    assert "but there is only" in refusal(tmp_path, tmp_path / "out")
+    for day in ("day1", "day2"):
+        save(tmp_path / f"images/{day}/0.jpg", PHOTO)
+    pairs = layouts.find(tmp_path).splits["train"]
+    assert [(pair.photo.parent.name, len(pair.drawing.shapes)) for pair in pairs] == [("day1", 1), ("day2", 0)]
+
+
+def test_coco_is_drawn_as_pycocotools_decodes_it():
+    draw = np.random.default_rng(0)
+    for count in (3, 300):  # the second needs more than 8 bits
+        instances = [draw.random((9, 13)) < draw.random() / count**0.5 for _ in range(count)]
+        runs = [coco_masks.encode(np.asfortranarray(each, np.uint8)) for each in instances]
+        drawing = shapes.Drawing((13, 9), [shapes.Shape(f"{i:03}", "runs", -i, x) for i, x in enumerate(runs)])
+        expected = (np.array(instances) * np.arange(1, count + 1)[:, None, None]).max(0)
+        assert (np.array(drawing.mask((13, 9))) == expected).all()
+
+
+def test_labels_that_are_not_read_get_one_message(tmp_path):
+    for name in "abcd":
+        save(tmp_path / f"images/train/{name}.jpg", PHOTO)
+        write(tmp_path / f"labels/train/{name}.txt", "0 0.1 0.1 0.5 0.1 0.5 0.5")
+    (message,) = run("--data", tmp_path, "--check").err.splitlines()
+    assert all(words in message for words in ("4 .txt", "YOLO", "COCO JSON")) and "remove" not in message
+
+
 def test_without_pycocotools(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pycocotools", None)
     save(tmp_path / "a.jpg", PHOTO)
     write(tmp_path / "coco.json", coco("a.jpg", [(1, [[0, 0, 9, 0, 9, 9]])]))
     assert "pip install pycocotools" in refusal(tmp_path, tmp_path / "out")
+
+
+# Names
+
+
+def tree(classes, tasks=None, **keys):
+    return {"classes": classes, "experiments": {"x": tasks or [list(classes)]}} | keys
+
+
+def stripes(root, kind, labels):
+    """A photo with ten columns for each label, and the rest unpainted."""
+    boxes = [[[10 * i, 0], [10 * i + 10, 0], [10 * i + 10, 48], [10 * i, 48]] for i in range(len(labels))]
+    if kind == "labelme":
+        return labelme(
+            root,
+            [(x, "rectangle", [box[0], np.add(box[2], -1).tolist()]) for x, box in zip(labels, boxes, strict=True)],
+        )
+    save(root / "a.jpg", PHOTO)
+    if kind == "coco":
+        categories = [{"id": id, "name": name} for id, name in enumerate(labels)]
+        return write(root / "coco.json", coco("a.jpg", enumerate(boxes)) | {"categories": categories})
+    mask = np.zeros((48, 64), np.uint8)
+    mask[:, : 10 * len(labels)] = np.arange(1, len(labels) + 1).repeat(10)
+    save(root / "masks/a.png", mask)
+    write(root / kind, ["background", *labels] if kind == "classes.json" else "\n".join(["background", *labels]))
+
+
+KINDS = ["labelme", "coco", "class_names.txt", "classes.json"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("labels", "entry", "expected"),
+    [
+        (["bus", "car"], tree({"bus": 0, "car": 1}), "bus car background"),
+        (["bus", "car"], tree({"car": [], "bus": []}, ignore=[1, 2]), "bus car background"),
+        (["bus", "dog"], tree({"bus": 2, "car": 1}, ignore=["Dog"]), "bus void background"),
+        (["bus", "dog"], tree({"bus": 2, "dog": []}, [["bus"]]), "bus background background"),
+        (["cow", "Cow", "COW "], tree({"Cow": 7}), "Cow Cow Cow background"),
+        (["a", "A"], tree({"A": [], "a": []}), "a A background"),
+        (["Cow", "bus", "Cow"], None, "Cow bus Cow background"),
+        (["Cow", "cow"], None, "Cow Cow background"),
+        (["bus", "ignored", "__ignore__"], tree({"bus": 255}), "bus void void background"),
+        (["ignored", "bus"], None, "void bus background"),
+        (["vehicle", "bus"], tree({"vehicle": {"bus": []}}, [["vehicle", "bus"]]), "vehicle bus background"),
+    ],
+)
+def test_labels_go_by_name(tmp_path, kind, labels, entry, expected):
+    stripes(tmp_path, kind, labels)
+    assert " ".join(names_in(tmp_path, entry)[0][0][24, 5 : 10 * len(labels) + 6 : 10]) == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_name_without_a_class_is_refused_by_that_name(tmp_path, kind):
+    stripes(tmp_path, kind, ["bus", "car", "dog"])
+    write(tmp_path / "hierarchy.json", tree({"background": 0, "bus": 1, "car": 2, "person": 3}))
+    assert "the label 'dog', which is no class" in refusal(tmp_path, tmp_path / "out", exp="x")
+
+
+def test_what_a_list_does_not_name_is_void_or_refused(tmp_path):
+    stripes(tmp_path, "class_names.txt", ["bus", "unsure", "car"])
+    write(tmp_path / "class_names.txt", "background\nbus\nunsure")
+    assert names_in(tmp_path, tree({"bus": []}, ignore=[0, 2, 3]))[0][0][0, 5:40:10].tolist() == ["bus", *["void"] * 3]
+    write(tmp_path / "hierarchy.json", tree({"bus": [], "unsure": [], "tram": 3}))
+    assert "undeclared value 3" in refusal(tmp_path, tmp_path / "out", exp="x")
+
+
+def test_cvats_ignored_row_is_void(tmp_path):
+    write(tmp_path / "labelmap.txt", "background:0,0,0::\nbus:128,0,0::\nignored:224,224,192::")
+    save(tmp_path / "JPEGImages/a.jpg", PHOTO)
+    save(tmp_path / "SegmentationClass/a.png", np.uint8([[0, 0, 0], [128, 0, 0], [224, 224, 192]])[MASK])
+    assert starter(tmp_path) == tree({"background": "#000000", "bus": "#800000"}, ignore=["#e0e0c0"]) | {
+        "experiments": {"mine": [["background", "bus"]]}
+    }
+    assert (names_in(tmp_path)[0][0] == np.array(["background", "bus", "void"])[MASK]).all()
+
+
+@pytest.mark.parametrize("ids", [[10**9], range(1, 301)])
+def test_any_coco_ids_and_unused_categories(tmp_path, ids):
+    save(tmp_path / "a.jpg", PHOTO)
+    categories = [{"id": id, "name": f"c{id}"} for id in ids]
+    write(tmp_path / "coco.json", coco("a.jpg", [(ids[-1], [SQUARE])]) | {"categories": categories})
+    assert list(starter(tmp_path)["classes"]) == ["background", f"c{ids[-1]}"]
+    assert (names_in(tmp_path)[0][0] == f"c{ids[-1]}").sum() == 81
+
+
+def test_predicted_masks_go_by_their_own_list_beside_the_users_own(trained, farm):
+    photos, masks = farm / "train/images/new", farm / "train/masks/new"
+    save(photos / "a.png", PHOTO)
+    save(photos / "b.png", PHOTO)
+    assert run("--predict", photos, "--checkpoint", trained.out / "farm/moon/task2.pt", "--out", masks).status == 0
+    save(masks / "a.png", MASK + 3)  # corrected, and saved as grey
+    entry = FARM | {"experiments": {"x": [sum(FARM["experiments"]["farm"], [])]}}
+    (own, *_, corrected, _), _ = names_in(farm, entry)
+    assert (corrected == np.array(["cow", "car", "bus"])[MASK]).all()
+    assert ((own == "cow") == (np.array(Image.open(farm / "train/masks/0.png")) == 1)).all()
+    for folder in (photos, masks):  # in one folder, the two numberings cannot be told apart
+        for path in folder.iterdir():
+            path.rename(folder.parent / path.name)
+    problems = run("--data", farm, "--check").err
+    assert "0.png could be numbered as in" in problems and "a.png" not in problems
+
+
+def test_a_run_does_not_go_on_under_another_class_list(tmp_path):
+    stripes(tmp_path / "data", "class_names.txt", ["bus", "car"])
+    write(tmp_path / "data/hierarchy.json", tree({"bus": [], "car": []}))
+    learn(tmp_path / "data", tmp_path, "--method", "joint", exp="x")
+    write(tmp_path / "data/class_names.txt", "background\ncar\nbus")
+    assert "other class list" in refusal(tmp_path / "data", tmp_path, "--method", "joint", exp="x")
 
 
 def test_from_an_export_to_a_model_to_a_new_class(tmp_path):
@@ -199,14 +392,17 @@ def test_from_an_export_to_a_model_to_a_new_class(tmp_path):
         labelme(tmp_path / "old", [("vehicle", "rectangle", [[0, 0], [40, 47]])], index, photo)
         labelme(
             tmp_path / "new",
-            [(name, "rectangle", [[0, y], [20, y + 9]]) for name, y in (("Bus", 0), ("x", 20))],
+            [(name, "rectangle", [[0, y], [20, y + 9]]) for name, y in (("Bus" if index else "BUS", 0), ("x", 20))],
             index,
             photo,
         )
     learn(tmp_path / "old", tmp_path, exp="mine")
     assert list(results(tmp_path, "cleave", "mine")["tasks"][0]["iou"]) == ["background", "vehicle"]
     flags = ["--data", tmp_path / "new", "--checkpoint", tmp_path / "mine/cleave/task0.pt", "--out", tmp_path / "m.pt"]
-    assert "'bus' is painted on 3 of 3 photos" in run("--add", "bus", *flags).out and (tmp_path / "m.pt").exists()
+    printed = run("--add", "bus", "Bus", *flags).out
+    assert "'bus' is painted on 3 of 3 photos" in printed and "none of the model's classes: x" in printed
+    assert run("--add", "Bus", *flags, "--checkpoint", tmp_path / "m.pt").status == 0
+    assert stored(tmp_path / "m.pt")["classes"] == ["background", "vehicle", "bus"]
 
 
 @pytest.mark.skipif(not REAL.exists(), reason="no real exports beside the checkout")

@@ -69,7 +69,7 @@ class Bench:
         self.args, self.machine = args, machine
         self.plan, entry = hierarchy.find(args.exp, args.hierarchy, args.data)
         found = scan.Scan(args.data, layouts.find(args.data, entry.get("layout", "own")), self.plan.own_data)
-        train, validation = found.samples(self.plan.scoring_labels(0), found.bits())
+        self.plan, train, validation = found.read(self.plan, found.bits())
         self.scored, other_half = validation[args.half :: 2], validation[1 - args.half :: 2]
         self.unpainted, self.pool = (train, other_half) if args.paint_validation else (train[::2], train[1::2])
         self.prepare: Callable[[Image.Image], Tensor]

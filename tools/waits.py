@@ -30,7 +30,7 @@ def checkpoint_of(run: cleo.Run, net: model.DeepLab, task: int) -> Checkpoint:
 
 
 def samples_in(root: Path, plan: data.Plan) -> list[Checked]:
-    return scan.Scan(root, layouts.find(root), plan.own_data).samples(plan.scoring_labels(0), None)[0]
+    return scan.Scan(root, layouts.find(root), plan.own_data).read(plan, None)[1]
 
 
 def timed(work: Callable[[], Any]) -> float:
@@ -125,10 +125,9 @@ def polygons(root: Path, machine: Machine) -> None:
     }
     (root / "annotations.json").write_text(json.dumps(content))
     print("--check of 100,000 polygons: first {}; again {}".format(*(command("--data", root, "--check") for _ in "12")))
-    found = layouts.find(root)
-    assert found.classes is not None
-    table = hierarchy.parse("x", found.classes.entry("x")).training_labels(0)
-    samples = scan.Scan(root, found, own_data=True).samples(table, None)[0]
+    found = scan.Scan(root, layouts.find(root), own_data=True)
+    plan, samples, _ = found.read(hierarchy.parse("x", found.entry("x")), None)
+    table = plan.training_labels(0)
     print(
         f"loader, 10 polygons a photo: {rate(CachedCrops(samples, table, data.Recipe(), 0), 200):.0f} images/s a core"
     )

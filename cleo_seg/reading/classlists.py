@@ -1,95 +1,108 @@
-"""The class names that an export brings along: a hierarchy made of them, or checked against them."""
+"""The class names that labels bring along: lists that name masks' values, and a hierarchy made of such names."""
 
 import csv
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
-from cleo_seg.data import BACKGROUND, VOID, InputError, Plan, Value, read_lines
-from cleo_seg.reading import hierarchy
+from cleo_seg import files
+from cleo_seg.data import BACKGROUND, VOID, InputError, Plan, Value, files_in, read_lines
+from cleo_seg.reading import hierarchy, images
 from cleo_seg.reading.shapes import IGNORE
 
-FILE_NAMES = ("class_names.txt", "labelmap.txt", "_classes.csv")
+PREDICTED = "classes.json"
+FILE_NAMES = ("class_names.txt", "labelmap.txt", "_classes.csv", PREDICTED)
+type Rows = list[tuple[str, Value | None]]  # names with their values or ids. labelme's shapes have none.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ClassList:
     source: Path
-    values: dict[str, Value]  # by name
-    numbered: bool = True  # labelme's shapes have only names, so their numbers are ours
+    names: dict[Value, str]
 
-    def entry(self, experiment: str) -> hierarchy.Entry:
-        """A hierarchy that learns all classes as one task."""
-        classes = {name: value for name, value in self.values.items() if name != IGNORE}
-        void = [self.values[IGNORE]] if IGNORE in self.values else []
-        return {"classes": classes, "ignore": void, "experiments": {experiment: [list(classes)]}}
+    @property
+    def is_predicted(self) -> bool:
+        return self.source.name.lower() == PREDICTED
 
-    def matched_to(self, plan: Plan) -> ClassList:
-        """This list, unless the hierarchy contradicts it. Names without numbers take the hierarchy's."""
-        own = {leaf: value for value, leaf in reversed(plan.values.items())}
-        if plan.ignore:
-            own[IGNORE] = plan.ignore[0]
-        if plan.unlabelled:
-            own.setdefault(BACKGROUND, plan.unlabelled[0])
-        if not self.numbered and self.values.keys() - {BACKGROUND, IGNORE} <= own.keys():
-            return replace(self, values=self.values | own)
-        for name, value in self.values.items():
-            declared = [each for each, leaf in plan.values.items() if leaf == name and type(each) is type(value)]
-            owner = plan.values.get(value)
-            if declared and value not in declared:
-                wrong = f"gives {name!r} the value {declared[0]}"
-            elif owner and name in plan.paths and name not in (BACKGROUND, *plan.paths[owner]):
-                wrong = f"gives that value to {owner!r}"
-            else:
-                continue
-            raise InputError(f"in {self.source}, {name!r} is {value}, but the hierarchy {wrong}: correct the hierarchy")
-        return self
+    def meanings(self, plan: Plan) -> dict[Value, Value]:
+        """Each value's name. One that names no class of the hierarchy stays a value, if that is void or unlabelled."""
+        classes = {name.casefold() for name in plan.paths if name != BACKGROUND or name in plan.values.values()}
+        aside = (each for each in (*plan.ignore, *plan.unlabelled) if not hierarchy.is_name(each))
+        kept = {value: value for value in aside if self.names.get(value, "").casefold() not in classes}
+        return {**unsaid(self.names), **self.names, **kept}
 
 
-def completed(source: Path, values: dict[str, Value], numbered: bool = True) -> ClassList:
-    """The list with the background and the void that tools leave unsaid."""
-    colours = any(isinstance(value, str) for value in values.values())
-    blank: Value = "#000000" if colours else 0
-    if blank not in values.values():
-        values = {BACKGROUND: blank} | values
-    if not colours and VOID not in values.values():
-        values = {IGNORE: VOID} | values
-    return ClassList(source, values, numbered)
+def unsaid(names: dict[Value, str]) -> dict[Value, str]:
+    """The background and the void that tools leave out of their lists."""
+    colours = any(isinstance(value, str) for value in names)
+    usual: dict[Value, str] = {"#000000": BACKGROUND} if colours else {0: BACKGROUND, VOID: IGNORE}
+    return {value: name for value, name in usual.items() if value not in names and name not in names.values()}
 
 
-def of_shapes(source: Path, ids: dict[str, int]) -> ClassList:
-    """For COCO's ids. What no shape covers is background, so that needs a value of its own."""
-    values: dict[str, Value] = dict(ids)
-    if BACKGROUND not in ids and 0 in ids.values():
-        values[BACKGROUND] = max(ids.values()) + 1
-    return completed(source, values)
+def entry(rows: Rows, used: Collection[str], experiment: str) -> hierarchy.Entry:
+    """A hierarchy that learns all classes as one task or, if they are too many, the `used` ones."""
+    if len(dict(rows)) >= hierarchy.MAX_CLASSES:
+        rows = [row for row in rows if row[0] in used]
+    # Names decide, so the values are only for the record. They are left out unless each is one class's.
+    names = {value: name for name, value in rows if value is not None}
+    in_range = all(isinstance(value, str) or 0 <= value < 2**16 for value in names)
+    if not (in_range and all(value is not None and names[value] == name for name, value in rows)):
+        names = {}
+    spellings = {name.casefold(): name for name, _ in reversed(rows)}
+    void: list[Value] = []
+    classes: dict[str, list[Value]] = {BACKGROUND: []}
+    classes |= {spellings[name.casefold()]: [] for name, _ in rows if not hierarchy.is_void(name)}
+    for value, name in (names and unsaid(names) | names).items():
+        classes.get(spellings.get(name.casefold(), name), void).append(value)
+    tree = {name: values[0] if len(values) == 1 else values for name, values in classes.items()}
+    return {"classes": tree, "ignore": void, "experiments": {experiment: [list(tree)]}}
 
 
-def read(path: Path, grey_masks: bool) -> ClassList:
-    """labelme's class_names.txt, CVAT's labelmap.txt or Roboflow's _classes.csv."""
-    rows: list[tuple[str, Value]] = []
+def lists_in(folder: Path) -> list[Path]:
+    return [path for name, path in files_in(folder, deep=False) if name.lower() in FILE_NAMES]
+
+
+def find(folder: Path, mask: Path) -> ClassList | None:
+    """The list in a folder, for masks like this one."""
+    found = [ClassList(path, names) for path in lists_in(folder) if (names := read(path, mask))]
+    for other in found[1:]:
+        if list(other.names.values()) != list(found[0].names.values()):
+            raise InputError(f"{found[0].source} and {other.source} list different classes: keep the masks' own")
+    return next(iter(found), None)
+
+
+def read(path: Path, mask: Path) -> dict[Value, str]:
+    """labelme's class_names.txt, CVAT's labelmap.txt, Roboflow's _classes.csv, or the classes.json of --predict."""
+    kind, names = path.name.lower(), dict[Value, str]()
+    if kind == PREDICTED:  # other programs use that name for other things
+        listed = files.read_json(path)
+        ours = isinstance(listed, list) and listed[:1] == [BACKGROUND]
+        return dict(enumerate(map(hierarchy.parse_name, listed))) if ours else {}
+    with images.opened(mask) as image:
+        grey = image.mode not in ("RGB", "RGBA", "P")
     for number, line in enumerate(read_lines(path), 1):
+        if not line.strip(", ") or (kind == "labelmap.txt" and line.startswith("#")):
+            continue
+        if not names and (line == IGNORE or line.lower().strip('"').startswith("pixel value")):  # before class 0
+            continue
         try:
-            if path.suffix.lower() == ".csv":
-                rows += csv_row(line, header=not rows)
-            elif path.name.lower() == "class_names.txt":
-                if line and (rows or line != IGNORE):  # labelme's labels.txt begins with that, before class 0
-                    rows.append((line, len(rows)))
-            elif line and not line.startswith("#"):
-                name, colour, *_ = line.rsplit(":", 3)
-                red, green, blue = map(int, colour.split(","))
-                rows.append((name, len(rows) if grey_masks else "#" + bytes((red, green, blue)).hex()))
+            value, name = row(kind, line, len(names), grey)
         except ValueError, InputError:
-            example = "1, bus" if path.suffix.lower() == ".csv" else "bus:250,50,83::"
+            example = "1, bus" if kind == "_classes.csv" else "bus:250,50,83::"
             raise InputError(f"line {number} of {path} is {line!r:.60}: expected the likes of {example!r}") from None
-    values = {hierarchy.parse_name(name): value for name, value in rows}
-    if not values or len(values) < len(rows):
-        raise InputError(f"{path} must name each class, and only once: correct it")
-    return completed(path, values)
+        if names.setdefault(value, name) != name:
+            raise InputError(f"in {path}, {value} is both {names[value]!r} and {name!r}: give each its own")
+    if not names:
+        raise InputError(f"{path} names no class: correct it")
+    return names
 
 
-def csv_row(line: str, header: bool) -> list[tuple[str, Value]]:
-    cells = [cell.strip() for row in csv.reader([line], skipinitialspace=True) for cell in row]
-    if not any(cells) or (header and cells[0].lower() == "pixel value"):
-        return []
-    value, name = filter(None, cells)
-    return [(name, hierarchy.parse_value(value, name))]
+def row(kind: str, line: str, index: int, grey_masks: bool) -> tuple[Value, str]:
+    if kind == "class_names.txt":
+        return index, hierarchy.parse_name(line)
+    if kind == "_classes.csv":
+        value, name = filter(None, map(str.strip, next(csv.reader([line], skipinitialspace=True))))
+        return hierarchy.parse_value(value, name), hierarchy.parse_name(name)
+    name, colour, *_ = line.rsplit(":", 3)
+    red, green, blue = map(int, colour.split(","))
+    return index if grey_masks else "#" + bytes((red, green, blue)).hex(), hierarchy.parse_name(name)

@@ -11,13 +11,19 @@ from pathlib import Path
 from cleo_seg.data import BACKGROUND, VOID, InputError, Plan, built_in
 from cleo_seg.errors import a_few, printable
 from cleo_seg.reading import demo, hierarchy, layouts
-from cleo_seg.reading.hierarchy import Entry
+from cleo_seg.reading.hierarchy import Entry, is_name
 from cleo_seg.reading.scan import Checked, Scan
 from cleo_seg.runs.checkpoints import Checkpoint
+
+SCRIBBLES = (
+    'every pixel of "background" is learned as none of the classes. If those are only unpainted, as around scribbles, '
+    'move their value to "ignore", as you would that of any other unlabelled pixels'
+)
 
 
 @dataclass
 class Dataset:
+    plan: Plan  # with the labels' names among its values
     training: list[Checked]
     validation: list[Checked]  # less the photos that are learned from
     as_given: list[list[Checked]]  # both splits, whole
@@ -26,50 +32,52 @@ class Dataset:
     notes: list[str]
 
 
-def find_plan(args: Namespace, start: Checkpoint | None) -> tuple[Plan, Entry, layouts.Found | None]:
-    """The experiment from a hierarchy or else from the export's class list, and the files if that took a look."""
-    found, advice = None, []
+def find_plan(args: Namespace, start: Checkpoint | None) -> tuple[Plan, Entry, Scan | None]:
+    """The experiment from a hierarchy or else from the labels' names, and the files if that took a look."""
+    scan, advice = None, []
     if args.data and not hierarchy.own_file(args.hierarchy, args.data) and args.exp not in built_in():
-        found, entry = export_in(args.data, args.exp)
-        plan = hierarchy.parse(args.exp or "mine", entry)
+        scan, entry = export_in(args.data, args.exp)
+        plan = hierarchy.parse(args.exp or "mine", entry, start.classes if start else ())
         advice = [f"{args.data} has no hierarchy.json: write one, or add a class with --add"]
     else:
         plan, entry = hierarchy.find(args.exp, args.hierarchy, args.data, start.classes if start else ())
     if not args.data and plan.name != "demo":
         raise InputError(f"{plan.name} needs --data, the dataset's folder")
     try:
-        return hierarchy.continued(plan, start.plan) if start else plan, entry, found
+        return hierarchy.continued(plan, start.plan) if start else plan, entry, scan
     except InputError as error:
         raise InputError(*error.args, *advice) from None
 
 
-def export_in(root: Path, name: str | None) -> tuple[layouts.Found, Entry]:
+def export_in(root: Path, name: str | None) -> tuple[Scan, Entry]:
     """The files of a folder without a hierarchy, which must then name its own classes."""
     try:
         found = layouts.find(root)
+        scan = Scan(root, found, own_data=True)
         if found.classes:
-            return found, found.classes.entry(name or "mine")
-        values = sorted(set().union(*Scan(root, found, own_data=True).raw_values()), key=str)
+            return scan, scan.entry(name or "mine")
+        values = sorted(set().union(*scan.raw_values()), key=str)
         classes = {BACKGROUND if value in (0, "#000000") else f"class {value}": value for value in values[:32]}
         starter = json.dumps({"classes": classes, "experiments": {name or "mine": [list(classes)]}})
         advice = f"{root} has no hierarchy.json, and no list of its classes: name its mask values, as in {starter}"
-        raise InputError(*found.problems[:3], advice)
+        raise InputError(*found.problems[:3], advice, SCRIBBLES)
     except InputError as error:
         unknown = [f"{name!r} is none of the built-in experiments: {', '.join(built_in())}"] if name else []
         raise InputError(*error.args, *unknown) from None
 
 
-def read(args: Namespace, plan: Plan, entry: Entry, found: layouts.Found | None, start: Checkpoint | None) -> Dataset:
+def read(args: Namespace, plan: Plan, entry: Entry, scan: Scan | None, start: Checkpoint | None) -> Dataset:
     """Every file, checked for the tasks that come after `start`."""
     root = args.data or demo.write(args.out / plan.name / "scenes")
-    found = found or layouts.find(root, entry.get("layout", "own"))
-    if found.classes:
-        found.classes = found.classes.matched_to(plan)
-    scan = Scan(root, found, plan.own_data)
+    scan = scan or Scan(root, layouts.find(root, entry.get("layout", "own")), plan.own_data)
     bits = (start.bits if start else None) or scan.bits()
-    train, val = scan.samples(plan.scoring_labels(plan.last), bits)
+    plan, train, val = scan.read(plan, bits)
     tasks = range(len(start.tasks) if start else 0, plan.last + 1)
-    dataset = Dataset(train if tasks else [], val, [train, val], bits, found.problems, found.notes)
+    dataset = Dataset(plan, train if tasks else [], val, [train, val], bits, scan.found.problems, scan.found.notes)
+    if bare := [sample.photo for sample in scan.every if sample.drawing and not sample.drawing.shapes]:
+        dataset.notes.append(f"{len(bare)} photos have no shape, and so show none of the classes: {a_few(bare, 3)}")
+    if aliases := [f"{label!r} as {name!r}" for label, name in plan.values.items() if is_name(label) and label != name]:
+        dataset.notes.append(f"Letter case aside, read {a_few(aliases)}")
     if plan.own_data:
         leave_out_seen(dataset, start)
     if not tasks and not val:
@@ -126,8 +134,9 @@ def summary(dataset: Dataset) -> list[str]:
     return [text, *scale, *dataset.notes]
 
 
-def describe(dataset: Dataset, plan: Plan) -> list[str]:
+def describe(dataset: Dataset) -> list[str]:
     """The plan as lines: each task's classes with their parents, images and pixels, and the share of void."""
+    plan = dataset.plan
     width = max(len(printable(name)) for name in [*plan.task_of, "parent"])
 
     def row(name: str, parent: str, cells: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Reading a hierarchy file and its recipe as people write them, and matching it to a checkpoint's classes."""
+"""Reading a hierarchy file and its recipe as people write them, and matching names to its classes."""
 
 import difflib
 import math
@@ -67,8 +67,8 @@ def parse(name: str, entry: Entry, known: Collection[str] = ()) -> Plan:
     recipe_from(entry.get("recipe", {}))
     owners: dict[Value, str] = {}
 
-    def claim(raw: Any, owner: str) -> list[Value]:
-        values = [parse_value(item, owner) for item in (raw if isinstance(raw, list) else [raw])]
+    def claim(raw: Any, owner: str, names: bool = False) -> list[Value]:
+        values = [parse_value(item, owner, names) for item in (raw if isinstance(raw, list) else [raw])]
         for value in values:
             if owners.setdefault(value, owner) != owner:
                 raise InputError(f"the mask value {value} belongs to both {owners[value]!r} and {owner!r}: keep one")
@@ -87,7 +87,7 @@ def parse(name: str, entry: Entry, known: Collection[str] = ()) -> Plan:
         claim(values, node)
 
     tasks, leaves = parse_tasks(entry["experiments"][name], known), dict(owners)
-    ignore, unlabelled = (claim(entry.get(key, []), f"the {key} list") for key in ("ignore", "unlabelled"))
+    ignore, unlabelled = (claim(entry.get(key, []), f"the {key} list", True) for key in ("ignore", "unlabelled"))
     plan = Plan(name, tasks, paths, leaves, ignore, unlabelled, own_data=entry.get("layout", "own") == "own")
     check_tasks(plan)
     check_published(entry, plan)
@@ -147,20 +147,65 @@ def check_published(entry: Entry, plan: Plan) -> None:
 
 
 def parse_name(raw: Any, known: Collection[str] = ()) -> str:
-    """A class name. Tools' spellings of background are background, unless a checkpoint has a class of that name."""
+    """A class name, spelled as the `known` one that it is, letter case aside. Tools' backgrounds are background."""
     if not (isinstance(raw, str) and raw.strip()):
         raise InputError(f"{raw!r:.60} is not a class name: write text in double quotes")
     name = unicodedata.normalize("NFC", " ".join(raw.split()))
-    return BACKGROUND if name.lower().strip("_") == BACKGROUND and name not in known else name
+    if name in known:
+        return name
+    if name.lower().strip("_") == BACKGROUND:
+        return BACKGROUND
+    alike = sorted({each for each in known if each.casefold() == name.casefold()})
+    if len(alike) > 1:
+        raise InputError(f"{name!r} could be {alike[0]!r} or {alike[1]!r}: spell it as one of them")
+    return alike[0] if alike else name
 
 
-def parse_value(raw: Any, owner: str) -> Value:
+def parse_value(raw: Any, owner: str, names: bool = False) -> Value:
+    """A mask value or, where `names` may stand, a label's name."""
     text = str(raw).strip().lower().removesuffix(".0")
     if re.fullmatch("#[0-9a-f]{6}", text):
         return text
     if re.fullmatch("[0-9]{1,5}", text) and int(text) < 2**16:
         return int(text)
+    if names and is_name(raw) and math.isnan(number(raw)):
+        return parse_name(raw)
     raise InputError(f'{owner!r} has the value {raw!r:.60}: expected a whole number from 0 to 65535, or "#rrggbb"')
+
+
+# Matching by name
+
+
+def is_name(value: Any) -> bool:
+    return isinstance(value, str) and not value.startswith("#")
+
+
+def is_void(name: str) -> bool:
+    """labelme says __ignore__, and CVAT ignored."""
+    return name.lower().strip("_") in ("ignore", "ignored")
+
+
+def with_names(plan: Plan, names: dict[str, Path], problems: list[str]) -> Plan:
+    """The plan for labels that have these `names`, each seen in a file. A name is the value of its own class."""
+    values, paths, ignore, unlabelled = dict(plan.values), dict(plan.paths), [*plan.ignore], [*plan.unlabelled]
+    known = {*plan.paths, *(value for value in ignore + unlabelled if isinstance(value, str))}
+    blank_is_unlabelled, owned = plan.unlabelled and BACKGROUND not in plan.values.values(), plan.owned(plan.last)
+    for label, file in names.items():
+        name = parse_name(label, known)
+        if name in plan.ignore or (is_void(name) and name not in known):
+            ignore.append(label)
+        elif name in plan.unlabelled or (name == BACKGROUND and blank_is_unlabelled):
+            unlabelled.append(label)
+        else:
+            values[label] = name
+            if name == BACKGROUND:
+                paths.setdefault(name, [name])
+            elif name not in paths:
+                advice = 'correct the label, or add that name to "classes" or "ignore"'
+                problems.append(f"{file} has the label {label!r}, which is no class of the hierarchy: {advice}")
+            elif owned.get(name) == []:  # all its leaves are split off, but these pixels are left
+                paths |= data.remainder(name, paths)
+    return replace(plan, values=values, paths=paths, ignore=ignore, unlabelled=unlabelled)
 
 
 def continued(plan: Plan, old: Plan) -> Plan:

@@ -3,17 +3,20 @@
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 
 from cleo_seg import files
 from cleo_seg.data import MAX_SIDE, InputError
 
 MAX_PIXELS = 89_000_000
 FORMATS = ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF"]
+MODES = ("1", "L", "LA", "I", "P", "RGB", "RGBA")  # of masks
+TRANSPARENT = "has transparent pixels, whose class is unclear: give each a value or colour"
 DAMAGE = (OSError, SyntaxError, ValueError, IndexError, KeyError, TypeError, EOFError, struct.error)
 
 
@@ -25,6 +28,8 @@ def opened(path: Path) -> Iterator[Any]:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise too_large
+            if part := unread_part(image):
+                raise InputError(f"{path} has {part}, and cannot be read whole: save it as one grey or RGB image")
             yield image
     except Image.DecompressionBombError:
         raise too_large from None
@@ -32,6 +37,18 @@ def opened(path: Path) -> Iterator[Any]:
         raise InputError(f"{path} cannot be read as an image: convert it to JPEG or PNG, or remove it") from None
     except DAMAGE as error:
         raise InputError(f"{path} cannot be read as an image ({error}): replace or remove it") from None
+
+
+def unread_part(image: Any) -> str | None:
+    """What Pillow would pass over. A JPEG's further images are previews or depth, and so are a TIFF's reduced ones."""
+    if image.format != "TIFF":
+        return "several frames" if image.format != "MPO" and getattr(image, "is_animated", False) else None
+    if (channels := image.tag_v2.get(ExifTags.Base.SamplesPerPixel, 1)) > len(image.getbands()):
+        return f"{channels} channels"
+    further: Any = islice(ImageSequence.Iterator(image), 1, None)
+    several = any(not page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1 for page in further)
+    image.seek(0)
+    return "several pages" if several else None
 
 
 def orientation(image: Image.Image) -> int:
@@ -44,7 +61,7 @@ def turn_upright(image: Image.Image) -> Image.Image:
     """`exif_transpose` rewrites all tags, and fails on the mistyped ones that cameras write. So it gets only one."""
     if (turn := orientation(image)) != 1:
         image = image.copy()
-        image.info = {}
+        image.info = {key: value for key, value in image.info.items() if key == "transparency"}
         image.getexif()[ExifTags.Base.Orientation] = turn
         ImageOps.exif_transpose(image, in_place=True)
     return image
@@ -126,14 +143,14 @@ def read_mask(path: Path, upright: bool) -> Image.Image:
     with opened(path) as mask:
         if mask.format in ("JPEG", "MPO") or "jpeg" in str(mask.info.get("compression")):
             raise InputError(f"{path} is a JPEG mask, whose compression changes the values: export it as PNG")
-        if mask.format not in ("PNG", "TIFF", "BMP") or is_16_bit_colour(mask) or mask.mode in ("F", "CMYK", "YCbCr"):
+        if mask.format not in ("PNG", "TIFF", "BMP") or is_16_bit_colour(mask) or mask.mode.split(";")[0] not in MODES:
             raise InputError(f"{path} is not a grey, palette or 8-bit colour PNG, TIFF or BMP: export it as one")
         mask.load()
         if upright:
             mask = turn_upright(mask)
     if mask.mode in ("LA", "RGBA"):
         if np.asarray(mask.getchannel("A")).min() < 255:
-            raise InputError(f"{path} has transparent pixels, whose class is unclear: give each a value or colour")
+            raise InputError(f"{path} {TRANSPARENT}")
         return mask.convert(mask.mode[:-1])
     return mask.convert("I") if mask.mode.startswith("I;16") else mask
 
@@ -146,7 +163,10 @@ def codes_of(mask: Image.Image) -> np.ndarray:
 
 
 def census(mask: Image.Image, path: Path | None = None) -> list[tuple[int, str | None, int]]:
-    """For each kind of pixel in a mask: its code, its colour as "#rrggbb" if it has one, and its count."""
+    """For each kind of pixel in a mask: its code, its colour if it has one, and its count.
+
+    A colour is "#rrggbb", or "#rrggbbaa" if it is not opaque.
+    """
     found: Any = mask.getcolors(2**16)
     if found is None:
         raise InputError(f"{path} has over 65,536 colours, as a photo does: put the mask in its place")
@@ -156,10 +176,12 @@ def census(mask: Image.Image, path: Path | None = None) -> list[tuple[int, str |
         return [(code, None, count) for count, code in found]
     if mask.mode == "1":
         return [(1, "#ffffff", count) if code else (0, "#000000", count) for count, code in found]
-    palette = bytes(mask.getpalette() or [grey for grey in range(256) for _ in "rgb"]).ljust(768, b"\0")
-    return [(code, "#" + palette[3 * code : 3 * code + 3].hex(), count) for count, code in found]
+    swatches = mask.crop((0, 0, 256, 1))  # with its palette and transparency
+    swatches.putdata(range(256))
+    colours = np.asarray(swatches.convert("RGBA"))[0]
+    return [(code, "#" + colours[code].tobytes().removesuffix(b"\xff").hex(), count) for count, code in found]
 
 
 def grey_of(colour: str | None) -> int | None:
     """The level of a grey "#rrggbb"."""
-    return int(colour[1:3], 16) if colour and colour[1:3] == colour[3:5] == colour[5:] else None
+    return int(colour[1:3], 16) if colour and colour[1:3] == colour[3:5] == colour[5:7] else None

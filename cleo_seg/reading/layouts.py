@@ -11,18 +11,21 @@ from typing import NamedTuple
 from cleo_seg import data, files
 from cleo_seg.data import LOSSLESS, PHOTO_TYPES, SPLITS, Files, InputError, entries, files_in, named
 from cleo_seg.errors import a_few
-from cleo_seg.reading import classlists, images, shapes
+from cleo_seg.reading import classlists, shapes
 
 # What tools call each kind of folder, in any letter case
 PHOTOS = ("images", "image", "imgs", "img", "img_dir", "photos", "jpegimages")
 MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclasspng", "segmentationclass")
 ADVICE = "put photos in train/images and their masks in train/masks/NAME.png, or give an export of labelme or COCO JSON"
+MAX_FOLDERS = 32  # of a path in a COCO file, from its end
+OTHER_LABELS = {".txt": "YOLO's text labels", ".xml": "XML labels", ".npy": "arrays", ".mat": "arrays"}
 
 
 class Pair(NamedTuple):
     photo: Path
     mask: Path
     drawing: shapes.Drawing | None = None  # if `mask` is a JSON file
+    listed: classlists.ClassList | None = None  # if one names the mask's values
 
 
 def blank(photo: Path) -> Pair:
@@ -35,7 +38,7 @@ class Found:
     """What a data folder holds, before any image is opened."""
 
     splits: dict[str, list[Pair]] = field(default_factory=lambda: {"train": [], "val": []})
-    classes: classlists.ClassList | None = None
+    classes: classlists.Rows = field(default_factory=list)  # all that the labels name, in use or not
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -64,18 +67,30 @@ def own(root: Path, found: Found, wanted: Collection[str]) -> None:
             f"{root} holds Label Studio's brush export, one opacity image per region: export as COCO, or merge "
             "each photo's regions into one PNG of class values, train/masks/NAME.png, beside train/images/NAME.jpg"
         )
-    root = unwrapped(root)
+    given, root = root, unwrapped(root)
     splits = split_folders(root)
     photo_folders = folders_for(root, PHOTOS) or splits or {"train": root}
     mask_folders = folders_for(root, MASKS)
-    if mask_folders or not (add_labelme(root, photo_folders, found, wanted) or add_coco(root, found)):
+    if mask_folders or not (add_labelme(given, root, photo_folders, found, wanted) or add_coco(root, found)):
         add_masks(root, photo_folders, mask_folders, found)
+        add_class_lists(root, found)
     if not any(found.splits.values()):
-        holds = a_few((entry.name for entry in entries(root)), 8) or "nothing"
-        raise InputError(f"{root} holds no photos with labels, only {holds}: {ADVICE}", *found.problems[:1])
-    if "val" in splits and not found.splits["val"] and any(files_in(splits["val"])):
-        found.problems.append(f"{splits['val']} gives no photo with labels: lay it out like the training split")
+        raise InputError(without_labels(given), *found.problems[:1])
+    for split, folder in (splits | photo_folders).items():
+        if not found.splits[split] and any(files_in(folder)) and folder != root:
+            found.problems.append(without_labels(splits.get(split, folder)))
     found.notes += unread_images(root, found)
+
+
+def without_labels(folder: Path) -> str:
+    """What was found, and what is read."""
+    kinds = Counter(path.suffix.lower() for _, path in files_in(folder))
+    holds = a_few((entry.name for entry in entries(folder)), 8) or "nothing"
+    counted = a_few(f"{count} {kind or 'other'}" for kind, count in kinds.most_common())
+    other = next(
+        (f" {OTHER_LABELS[kind]} are not read, so convert them:" for kind in kinds if kind in OTHER_LABELS), ""
+    )
+    return f"{folder} holds no photos with labels, only {holds} (files: {counted or 0}):{other} {ADVICE}"
 
 
 def subfolders(folder: Path, names: Collection[str] | None = None) -> list[Path]:
@@ -136,11 +151,11 @@ def add_masks(root: Path, photo_folders: dict[str, Path], mask_folders: dict[str
             masks = masks_for(photos, list(files_in(apart)), found.problems)
         else:
             photos, masks = photos_beside_masks(listing, found.problems)
+        if not masks:  # that gets one message, and not one for each photo
+            continue
         if (root / "ImageSets/Segmentation").is_dir() and photo_folders.keys() == {"train"}:
-            found.extend(data.by_lists(root, photos, masks, found.problems))
-            break
+            return found.extend(data.by_lists(root, photos, masks, found.problems))
         found.extend({split: data.pair_up(photos, masks, found.problems)})
-    read_class_list([root, *split_folders(root).values()], found)
 
 
 def shared_suffix(mask_names: Collection[str], photo_names: Collection[str]) -> str:
@@ -175,56 +190,79 @@ def photos_beside_masks(listing: list[tuple[str, Path]], problems: list[str]) ->
     return named([file for file in listing if file[1] not in taken], PHOTO_TYPES, problems), masks
 
 
-def read_class_list(folders: list[Path], found: Found) -> None:
-    listing = (file for folder in folders for file in files_in(folder, deep=False))
-    paths = [path for name, path in listing if name.lower() in classlists.FILE_NAMES]
-    pairs = found.splits["train"] + found.splits["val"]
-    if paths and pairs:
-        with images.opened(pairs[0].mask) as mask:
-            grey = mask.mode not in ("RGB", "RGBA", "P")
-        found.classes = classlists.read(paths[0], grey)
-        for path in paths[1:]:
-            if path.name == paths[0].name and classlists.read(path, grey).values != found.classes.values:
-                raise InputError(f"{paths[0]} and {path} list different classes: export both splits together")
+def add_class_lists(root: Path, found: Found) -> None:
+    """A mask goes by the nearest list at or above its folder. A tool's list serves masks without one, too."""
+    nearest: dict[Path, classlists.ClassList | None] = {}
+
+    def list_for(folder: Path, mask: Path) -> classlists.ClassList | None:
+        if folder not in nearest:
+            nearest[folder] = classlists.find(folder, mask) or (
+                None if folder == root else list_for(folder.parent, mask)
+            )
+        return nearest[folder]
+
+    for pairs in found.splits.values():
+        for pair in pairs:
+            list_for(pair.mask.parent, pair.mask)
+    lists = list(dict.fromkeys(filter(None, nearest.values())))
+    shared = next((each for each in lists if not each.is_predicted), None)
+    for pairs in found.splits.values():
+        pairs[:] = [pair._replace(listed=nearest[pair.mask.parent] or shared) for pair in pairs]
+    found.classes = [(name, value) for each in lists for value, name in each.names.items()]
 
 
-def add_labelme(root: Path, photo_folders: dict[str, Path], found: Found, wanted: Collection[str]) -> bool:
-    """NAME.json beside each photo, or in a folder where its mask would be. Returns whether there is any."""
-    names, lines, before = set[str](), 0, len(found.problems)
+def add_labelme(given: Path, root: Path, photo_folders: dict[str, Path], found: Found, wanted: Collection[str]) -> bool:
+    """NAME.json beside each photo, where its mask would be, or wherever its imagePath leads to the photo from.
+
+    Returns whether there is any.
+    """
+    split_of: dict[Path, str] = {}
+    namesakes: dict[Path, Path | None] = {}  # for each JSON file in the usual places, the photo of its name
+    clashes: list[str] = []
     for split, folder in photo_folders.items():
         listing = list(files_in(folder, deep=folder != root))
         apart = [file for each in subfolders(folder.parent, MASKS) for file in files_in(each)] if folder != root else []
-        photos, texts = named(listing, PHOTO_TYPES, []), named(listing + apart, (".json",), [])
-        if photos.keys().isdisjoint(texts):
-            continue
-        drawings, damaged = {}, set()
-        for name, path in texts.items():
-            try:
-                if "shapes" in (content := files.read_record(path)):
-                    drawings[path], passed_over = shapes.labelme(path, content, wanted)
-                    names.update(drawings[path].names)
-                    lines += passed_over
-            except InputError as error:
-                found.problems.append(str(error))
-                damaged.add(name)
-        if drawings:
-            photos = named(listing, PHOTO_TYPES, found.problems)
-            photos = {name: path for name, path in photos.items() if name not in damaged}
-            texts = {name: path for name, path in texts.items() if path in drawings}
-            bare = [blank(photos.pop(name)) for name in sorted(photos.keys() - texts.keys()) if wanted]
-            pairs = data.pair_up(photos, texts, found.problems)
-            found.splits[split] = [Pair(photo, text, drawings[text]) for photo, text in pairs] + bare
-    if lines:
-        found.notes.append(f"Not read: {lines} points and lines, which have no area")
-    if names:
-        ours = zip(sorted(names - {data.BACKGROUND, shapes.IGNORE}), range(1, data.VOID), strict=False)
-        found.classes = classlists.completed(root, dict(ours), numbered=False)
-    return bool(names or found.problems[before:])
+        photos = named(listing, PHOTO_TYPES, clashes)
+        split_of |= dict.fromkeys(photos.values(), split)
+        for name, path in listing + apart:
+            if name.lower().endswith(".json"):
+                namesakes[path] = namesakes.get(path) or photos.get(name[:-5])
+    stems, by_path = {photo.stem for photo in split_of}, {os.path.abspath(photo): photo for photo in split_of}
+    likely = [path for _, path in files_in(given) if path.suffix.lower() == ".json" and path.stem in stems]
+    if not (likely or any(namesakes.values())):  # which spares reading a COCO file twice
+        return False
+
+    pairs, damaged, before = dict[Path, Pair](), set(), len(found.problems)
+    for path in dict.fromkeys([*namesakes, *likely]):
+        try:
+            if "shapes" not in (content := files.read_record(path)):
+                continue
+            stated = by_path.get(os.path.abspath(path.parent / str(content.get("imagePath")).replace("\\", "/")))
+            if not (photo := namesakes.get(path) or stated):
+                if path in namesakes:
+                    raise InputError(f"{path} has no photo: add one of that name, or correct its imagePath")
+            elif stated not in (None, photo):
+                raise InputError(f"{path} is named for {photo.name}, but its imagePath is {stated}: correct that")
+            elif pairs.setdefault(photo, Pair(photo, path, shapes.labelme(path, content, wanted))).mask != path:
+                raise InputError(f"{pairs[photo].mask} and {path} are both for {photo}: keep one")
+        except InputError as error:
+            found.problems.append(str(error))
+            damaged.add(path.stem)
+    if not (pairs or found.problems[before:]):
+        return False
+    found.problems += clashes
+    for photo, split in split_of.items():
+        if photo in pairs or wanted:
+            found.splits[split].append(pairs.get(photo) or blank(photo))
+        elif photo.stem not in damaged:
+            found.problems.append(f"{photo} has no JSON file: save it in labelme, with no shape if it shows nothing")
+    names = {name for pair in pairs.values() if pair.drawing for name in pair.drawing.names}
+    found.classes = [(name, None) for name in sorted(names)]
+    return True
 
 
 def add_coco(root: Path, found: Found) -> bool:
     """COCO JSON at the top, in a split's folder or in annotations. Returns whether there is any."""
-    ids: dict[str, int] = {}
     sources: dict[str, Path] = {}
     apart = [("", folder) for folder in subfolders(root, ["annotations"])]
     for given, folder in [("", root), *split_folders(root).items(), *apart]:
@@ -240,13 +278,10 @@ def add_coco(root: Path, found: Found) -> bool:
             split = given or next((split for split, names in SPLITS.items() if set(words) & set(names)), "train")
             if sources.setdefault(split, path) != path:
                 raise InputError(f"both {sources[split]} and {path} are for one split: merge them, or remove one")
-            drawings, numbers = shapes.coco(path, content)
+            drawings, categories = shapes.coco(path, content, found.notes)
             del content
-            for label, number in numbers.items():  # splits are matched by name, as their ids may differ
-                ids.setdefault(label, max(ids.values()) + 1 if number in ids.values() else number)
+            found.classes += [(label, number) for number, label in categories.items()]
             add_drawings(root, path, split, drawings, found)
-    if sources:
-        found.classes = classlists.of_shapes(next(iter(sources.values())), ids)
     return bool(sources)
 
 
@@ -255,13 +290,17 @@ def add_drawings(root: Path, path: Path, split: str, drawings: dict[str, shapes.
     subsets = {path.stem.lower().removeprefix("instances_"), *SPLITS[split]}
     parents = [*subfolders(path.parent, PHOTOS), *subfolders(root, PHOTOS), root]
     places = [path.parent, *(inner for parent in parents for inner in subfolders(parent, subsets)), *parents]
+    taken: dict[Path, str] = {}
     for name, drawing in sorted(drawings.items()):
-        spellings = (name, name.rpartition("/")[2])  # some tools write the path that the photo had on their machine
-        options = (place / each for each in spellings for place in places if not os.path.isabs(each))
-        if photo := next(filter(os.path.isfile, options), None):
-            found.splits[split].append(Pair(photo, path, drawing))
-        else:
+        parts = name.lstrip("/").split("/")[-MAX_FOLDERS:]  # some tools write the path that it had on their machine
+        options = (place.joinpath(*parts[start:]) for start in range(len(parts)) for place in places)
+        if not (photo := next(filter(os.path.isfile, options), None)):
             found.problems.append(f"{path} lists {name!r}, which is no photo there: export with the images")
+        elif taken.setdefault(photo, name) != name:
+            advice = "put each photo in a folder that is named as in its path"
+            found.problems.append(f"{path} lists {taken[photo]!r} and {name!r}, but there is only {photo}: {advice}")
+        else:
+            found.splits[split].append(Pair(photo, path, drawing))
 
 
 def unread_images(root: Path, found: Found) -> list[str]:

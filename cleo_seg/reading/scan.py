@@ -1,8 +1,8 @@
 """Samples with any kind of photo and mask. A scan reads each once before learning, to find all that is wrong."""
 
 import json
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cleo_seg import cleo, files
-from cleo_seg.data import VOID, Images, InputError, Sample, Table, Value, Wholes, network_size
+from cleo_seg import __version__, cleo, files
+from cleo_seg.data import VOID, Images, InputError, Plan, Sample, Table, Value, Wholes, network_size
 from cleo_seg.errors import a_few
-from cleo_seg.reading import images
+from cleo_seg.reading import classlists, hierarchy, images
+from cleo_seg.reading.classlists import ClassList
 from cleo_seg.reading.layouts import Found, Pair
 from cleo_seg.reading.shapes import Drawing
 
@@ -23,6 +24,7 @@ from cleo_seg.reading.shapes import Drawing
 @dataclass(frozen=True)
 class Checked(Sample):
     drawing: Drawing | None
+    listed: ClassList | None
     upright: bool  # turn by the EXIF tag
     stamps: list[list[int]]  # of the photo's file and the mask's
     digests: list[str]  # of the same
@@ -30,7 +32,7 @@ class Checked(Sample):
     peak: int | None  # of a 16-bit photo
     mode: str  # the mask's, or "grey palette" or "shapes"
     census: list[tuple[int, str | None, int]]
-    values: dict[int, Value] = field(default_factory=dict)  # what each of the mask's codes stands for
+    values: dict[int, Value] = field(default_factory=dict)  # what each of the mask's codes stands for, or its name
     bits: int = 16  # in use, should the photo have 16
 
     def decode(self, detail: float = 1) -> Images:
@@ -69,7 +71,7 @@ class Scan:
 
     def __init__(self, root: Path, found: Found, own_data: bool) -> None:
         self.found = found
-        memory = files.cache_folder() / files.digest(["facts", str(root.resolve()), own_data])
+        memory = files.cache_folder() / files.digest([__version__, str(root.resolve()), own_data])
         known, fresh = {}, {}
         with suppress(OSError, ValueError):
             known = json.loads(memory.read_bytes())
@@ -90,6 +92,7 @@ class Scan:
                 results = list(pool.map(opened, pairs))
                 found.problems += [result for result in results if isinstance(result, str)]
                 self.splits[split] = [result for result in results if isinstance(result, Checked)]
+        self.every = self.splits["train"] + self.splits["val"]
         if fresh.keys() != known.keys():
             with suppress(OSError):
                 files.write_json(memory, fresh, indent=None)
@@ -100,55 +103,106 @@ class Scan:
         return next(bits for bits in (8, 10, 12, 14, 16) if max(peaks) < 2**bits) if peaks else None
 
     def raw_values(self) -> list[set[Value]]:
-        """Each mask's values when no hierarchy says how to read them: numbers, unless there is a colour mask."""
-        every = self.splits["train"] + self.splits["val"]
-        colours = (rgb for sample in every if sample.mode == "RGB" for _, rgb, _ in sample.census)
+        """Each mask's values when nothing says how to read them: numbers, unless there is a colour mask."""
+        colours = (rgb for sample in self.every if sample.mode == "RGB" for _, rgb, _ in sample.census)
         table: Table = {"#000000": 0} if None in map(images.grey_of, colours) else {0: 0}
-        return [set(self.values(sample, table).values()) for sample in every]
+        return [set(values_in(sample, table).values()) for sample in self.every]
 
-    def samples(self, table: Table, bits: int | None) -> tuple[list[Checked], list[Checked]]:
-        """The samples for training and for validation, for masks with the values of `table`."""
+    def entry(self, experiment: str) -> hierarchy.Entry:
+        """A hierarchy of the labels' own names."""
+        used: set[Any] = set()
+        for sample in self.every:
+            if sample.listed:
+                with suppress(InputError):  # `read` says so
+                    values = values_in(sample, dict.fromkeys(sample.listed.names, 0))
+                    used.update(map(sample.listed.names.get, values.values()))
+            elif sample.drawing:
+                used.update(sample.drawing.names)
+            else:
+                advice = "put their class list beside them, or give the values in a hierarchy.json"
+                raise InputError(f"nothing names the values of {sample.mask} and its like: {advice}")
+        return classlists.entry(self.found.classes, used, experiment)
+
+    def read(self, plan: Plan, bits: int | None) -> tuple[Plan, list[Checked], list[Checked]]:
+        """The plan with the labels' names, and the samples for training and for validation.
+
+        This is the one way from a pixel to its class: by its name if it has one, and else by its value.
+        """
         splits: dict[str, list[Checked]] = {"train": [], "val": []}
-        colours: dict[int, tuple[str | None, Path]] = {}
+        table, names = plan.scoring_labels(plan.last), dict[str, Path]()
+        meanings = {each: each.meanings(plan) for each in {sample.listed for sample in self.every} if each}
+        tables = {each: {value: 0 if value in each.names else VOID for value in meanings[each]} for each in meanings}
+        colours: dict[Any, dict[int, tuple[str, Path]]] = defaultdict(dict)
         for split, samples in self.splits.items():
             for sample in samples:
                 try:
-                    counted = self.counted(sample, table, bits or 16)
-                    if sample.upright and "palette" in sample.mode and reads_numbers(table):  # on own data
-                        check_palette(sample, table, colours)
-                    splits[split].append(counted)
+                    if sample.peak is not None and (problem := images.misfit(sample.peak, bits or 16)):
+                        raise InputError(f"{sample.photo} has 16 bits, but {problem}")
+                    if sample.drawing:
+                        values: dict[int, Any] = {code: name for code, name, _ in sample.census}
+                    elif listed := sample.listed:
+                        values = declared_values(sample, tables[listed], colours[listed])
+                        values = {code: meanings[listed][value] for code, value in values.items()}
+                    else:
+                        values = declared_values(sample, table, colours[None])
                 except InputError as error:
                     self.found.problems.append(str(error))
-        return splits["train"], splits["val"]
+                    continue
+                pixels = Counter[Value]()
+                for code, _, count in sample.census:
+                    pixels[values[code]] += count
+                names |= {name: sample.mask for name in pixels if isinstance(name, str) and name not in table}
+                splits[split].append(replace(sample, pixels=dict(pixels), values=values, bits=bits or 16))
+        self.found.problems += strangers(splits["train"] + splits["val"], plan)
+        return hierarchy.with_names(plan, names, self.found.problems), splits["train"], splits["val"]
 
-    def counted(self, sample: Checked, table: Table, bits: int) -> Checked:
-        if sample.peak is not None and (problem := images.misfit(sample.peak, bits)):
-            raise InputError(f"{sample.photo} has 16 bits, but {problem}")
-        values, pixels = self.values(sample, table), Counter[Value]()
-        for code, _, count in sample.census:
-            pixels[values[code]] += count
-        if stray := [value for value in pixels if value not in table]:
-            if sample.drawing:
-                stray = [f"{values[code]} ({name})" for code, name, _ in sample.census if values[code] in stray]
-            advice = 'fix the mask, or add it to a class or "ignore"'
-            raise InputError(f"{sample.mask} holds the undeclared value {a_few(stray)}: {advice}")
-        return replace(sample, pixels=dict(pixels), values=values, bits=bits)
 
-    def values(self, sample: Checked, table: Table) -> dict[int, Value]:
-        """What each code in a mask stands for: its number, or its colour if that is how the classes are given."""
-        shown: dict[int, Any] = {code: colour_or_name for code, colour_or_name, _ in sample.census}
-        if sample.drawing and self.found.classes:
-            return {code: self.found.classes.values.get(name, name) for code, name in shown.items()}
-        if sample.mode == "RGB":
-            if any(isinstance(value, str) for value in table):
-                return shown
-            if None in map(images.grey_of, shown.values()):
-                raise InputError(f'{sample.mask} is a colour mask: give the classes their colours, as "#rrggbb"')
-            return {code: code & 255 for code in shown}
-        if sample.mode == "I" or reads_numbers(table):
-            return {code: code for code in shown}
-        # Void may be a number even so.
-        return {code: code if code in table and rgb not in table else rgb for code, rgb in shown.items()}
+def declared_values(sample: Checked, table: Table, colours: dict[int, tuple[str, Path]]) -> dict[int, Value]:
+    """What `values_in` gives, if it is all in the table, and a palette agrees with the `colours` so far."""
+    values = values_in(sample, table)
+    if stray := [value for value in values.values() if value not in table]:
+        if any(len(str(value)) > len("#rrggbb") for value in stray):
+            raise InputError(f"{sample.mask} {images.TRANSPARENT}")
+        where = sample.listed.source if sample.listed else "a class"
+        advice = f'fix the mask, or add it to {where} or to "ignore"'
+        raise InputError(f"{sample.mask} holds the undeclared value {a_few(stray)}: {advice}")
+    if sample.upright and "palette" in sample.mode and reads_numbers(table):  # on own data
+        check_palette(sample, table, colours)
+    return values
+
+
+def values_in(sample: Checked, table: Table) -> dict[int, Value]:
+    """What each code in a mask stands for: its number, or its colour if that is how the classes are given."""
+    shown: dict[int, Any] = {code: colour for code, colour, _ in sample.census}
+    if sample.mode == "RGB":
+        if any(str(value).startswith("#") for value in table):
+            return shown
+        if None in map(images.grey_of, shown.values()):
+            advice = 'give the classes their colours, as "#rrggbb"'
+            advice = f"save it with the indices of {sample.listed.source}" if sample.listed else advice
+            raise InputError(f"{sample.mask} is a colour mask: {advice}")
+        return {code: code & 255 for code in shown}
+    if sample.mode == "I" or reads_numbers(table):
+        return {code: code for code in shown}
+    # Void may be a number even so.
+    return {code: code if code in table and rgb not in table else rgb for code, rgb in shown.items()}
+
+
+def strangers(samples: list[Checked], plan: Plan) -> Iterator[str]:
+    """Masks that lie among predicted ones but show no sign of being one, where that changes what they mean."""
+    predicted = {sample.listed for sample in samples if sample.mode == "palette"}
+    for sample in samples:
+        if sample.mode != "palette" and sample.listed in predicted and sample.listed and sample.listed.is_predicted:
+            source = sample.listed.source
+            overlay = source.parent / "overlays" / sample.mask.relative_to(source.parent).with_suffix(".jpg")
+            differs = any(
+                name not in plan.paths.get(plan.values.get(code, ""), [name]) for code, name in sample.values.items()
+            )
+            if differs and not overlay.exists():
+                yield (
+                    f"{sample.mask} could be numbered as in {source}, or as in the hierarchy: keep predicted masks "
+                    "with their palette, and with that file in a subfolder of their own"
+                )
 
 
 def reads_numbers(table: Table) -> bool:
@@ -175,7 +229,7 @@ def inspect(pair: Pair, upright: bool) -> dict[str, Any]:
     return photo | {"mode": mode, "census": census, "digests": [files.digest(pair.photo), digest]}
 
 
-def check_palette(sample: Checked, table: Collection[Value], seen: dict[int, tuple[str | None, Path]]) -> None:
+def check_palette(sample: Checked, table: Collection[Value], seen: dict[int, tuple[str, Path]]) -> None:
     """Indices are values only if they mean the same in every file. `seen` gathers each one's colour."""
     if sample.mode == "grey palette":  # PNG optimisers turn a grey mask into a palette of its greys, under new indices
         greys = {index: images.grey_of(colour) for index, colour, _ in sample.census}
@@ -184,6 +238,7 @@ def check_palette(sample: Checked, table: Collection[Value], seen: dict[int, tup
         if all(grey == index for index, grey in greys.items()):
             return
     for index, colour, _ in sample.census:
+        colour = str(colour)[: len("#rrggbb")]
         first, other = seen.setdefault(index, (colour, sample.mask))
         if first != colour:
             raise InputError(

@@ -1,10 +1,8 @@
-"""Labels that come as shapes: labelme's JSON and COCO's. Where shapes overlap, the smaller one lies on top."""
+"""Labels that come as shapes: labelme's JSON, painted in its order, and COCO's, where the smaller lies on top."""
 
 import base64
 import io
 import math
-import warnings
-from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +13,11 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from cleo_seg.data import BACKGROUND, MAX_SIDE, InputError, Size
+from cleo_seg.errors import a_few
 from cleo_seg.reading import hierarchy, images
 
-POINTS, LINES = ("point", "points"), ("line", "linestrip")
+POINTS = ("point", "points")
+STROKE = 10  # the width of labelme's lines and points
 CLICK = 0.015  # its radius, as a share of the photo's shorter side, so that it outlasts shrinking
 IGNORE = "__ignore__"  # labelme's name for void
 MAX_COORDINATE = 5 * MAX_SIDE
@@ -25,8 +25,8 @@ MAX_COORDINATE = 5 * MAX_SIDE
 
 class Shape(NamedTuple):
     name: str
-    kind: str  # polygon, rectangle, circle, click, mask, or runs: COCO's run lengths
-    area: float
+    kind: str  # polygon, rectangle, ellipse, line, click, mask, or runs: COCO's run lengths
+    area: float  # by which COCO's are stacked
     content: Any
 
 
@@ -46,45 +46,38 @@ class Drawing:
     def is_clicked(self) -> bool:
         return any(shape.kind == "click" for shape in self.shapes)
 
-    def layers(self) -> list[tuple[int, Shape]]:
-        """Each shape with its code, from the bottom up."""
-        code = {name: index for index, name in enumerate(self.names)}
-        return [(code[shape.name], shape) for shape in sorted(self.shapes, key=lambda shape: -shape.area)]
-
     def mask(self, size: Size) -> Image.Image:
-        mask = Image.new("L" if len(self.names) <= 256 else "I", size)
+        codes = {name: index for index, name in enumerate(self.names)}
+        layers = [(codes[shape.name], shape) for shape in sorted(self.shapes, key=lambda shape: -shape.area)]
+        if layers and layers[0][1].kind == "runs":  # these go down the columns
+            columns = np.zeros(size[0] * size[1], np.uint8 if len(codes) <= 256 else np.int32)
+            for code, shape in layers:
+                ends = run_lengths(shape.content["counts"]).cumsum().tolist()
+                for start, stop in zip(ends[::2], ends[1::2], strict=False):
+                    columns[start:stop] = code
+            return Image.fromarray(columns.reshape(size)).transpose(Image.Transpose.TRANSPOSE)
+        mask = Image.new("L" if len(codes) <= 256 else "I", size)
         draw = ImageDraw.Draw(mask)
-        for code, shape in self.layers():
-            if shape.kind == "runs":
-                paste_runs(mask, code, shape.content)
-            elif shape.kind == "click":
+        for code, shape in layers:
+            if shape.kind == "click":
                 draw.circle(shape.content, CLICK * min(size), fill=code, outline=code)
+            elif shape.kind == "line":
+                draw.line(shape.content, fill=code, width=STROKE, joint="curve")
             elif shape.kind == "mask":
                 corner, png = shape.content
                 mask.paste(code, corner, Image.fromarray(np.asarray(Image.open(io.BytesIO(png)).convert("L")) > 0))
             else:
-                pen = {"polygon": draw.polygon, "rectangle": draw.rectangle, "circle": draw.ellipse}[shape.kind]
-                pen(shape.content, fill=code, outline=code)
+                getattr(draw, shape.kind)(shape.content, fill=code, outline=code)
         return mask
 
     def census(self, size: Size) -> list[tuple[int, str | None, int]]:
         """As `images.census`, with names in the place of colours."""
-        if any(shape.kind != "runs" for shape in self.shapes):
-            counts = Counter({code: count for code, _, count in images.census(self.mask(size))})
-        else:  # what shows of a shape is what it adds to the union of those above it, so nothing need be drawn
-            counts, union, covered = Counter(), list[Any](), 0
-            for code, shape in reversed(self.layers()):
-                union = [coco_masks().merge([*union, shape.content])]
-                shown = int(coco_masks().area(union[0])) - covered
-                counts[code] += shown
-                covered += shown
-            counts[0] += size[0] * size[1] - covered
         names = self.names
-        return [(code, names[code], count) for code, count in counts.items() if count]
+        return [(code, names[code], count) for code, _, count in images.census(self.mask(size))]
 
 
 @contextmanager
-def understood(path: Path, kind: str) -> Iterator[None]:
+def understood(path: Path | str, kind: str) -> Iterator[None]:
     """Name the file, whatever is missing or mistyped inside it."""
     try:
         yield
@@ -107,47 +100,50 @@ def coordinates(raw: Any) -> np.ndarray:
 # labelme
 
 
-def labelme(path: Path, content: dict[str, Any], wanted: Collection[str] = ()) -> tuple[Drawing, int]:
-    """The drawing in one of labelme's files, and how many of its shapes are passed over as they have no area.
+def labelme(path: Path, content: dict[str, Any], wanted: Collection[str] = ()) -> Drawing:
+    """The drawing in one of labelme's files.
 
     Points are clicks where one is of a `wanted` class, or there is nothing else. What no shape covers is then unknown.
     """
     with understood(path, "labelme's JSON"):
-        shapes = [labelme_shape(raw) for raw in content["shapes"] if raw.get("shape_type") not in POINTS + LINES]
-        points = [raw for raw in content["shapes"] if wanted and raw.get("shape_type") in POINTS]
+        given = content["shapes"]
+        others = [raw for raw in given if raw.get("shape_type") not in POINTS]
         clicks = [
             Shape(hierarchy.parse_name(raw["label"]), "click", 0, point)
-            for raw in points
+            for raw in given
+            if wanted and raw.get("shape_type") in POINTS
             for point in coordinates(raw["points"]).tolist()
         ]
-        passed_over = len(content["shapes"]) - len(shapes)
-        if clicks and (not shapes or {each.name.casefold() for each in clicks} & set(map(str.casefold, wanted))):
-            shapes += [*clicks, Shape(IGNORE, "rectangle", math.inf, [0, 0, MAX_SIDE, MAX_SIDE])]
-            passed_over -= len(points)
+        if clicks and (not others or {each.name.casefold() for each in clicks} & set(map(str.casefold, wanted))):
+            shapes = [Shape(IGNORE, "rectangle", 0, [0, 0, MAX_SIDE, MAX_SIDE]), *labelme_shapes(others), *clicks]
+        else:
+            shapes = list(labelme_shapes(given))
         width, height = content.get("imageWidth"), content.get("imageHeight")
-        return Drawing((int(width), int(height)) if width and height else None, shapes), passed_over
+        return Drawing((int(width), int(height)) if width and height else None, shapes)
 
 
-def labelme_shape(raw: dict[str, Any]) -> Shape:
-    name, kind = hierarchy.parse_name(raw["label"]), raw.get("shape_type") or "polygon"
-    points = coordinates(raw["points"])
-    low, high = points.min(0), points.max(0)
-    if kind == "rectangle":
-        return Shape(name, kind, float((high - low).prod()), [*low.tolist(), *high.tolist()])
-    if kind == "circle":
-        centre, rim = points
-        radius = math.dist(centre, rim)
-        return Shape(name, kind, math.pi * radius**2, [*(centre - radius).tolist(), *(centre + radius).tolist()])
-    if kind == "mask":
-        png = base64.b64decode(raw["mask"])
-        area = np.count_nonzero(np.asarray(Image.open(io.BytesIO(png), formats=["PNG"]).convert("L")))
-        return Shape(name, kind, int(area), (tuple(low.astype(int).tolist()), png))
-    if kind not in ("polygon", "oriented_rectangle"):
-        raise InputError(f"the shape type {kind!r} is unknown: redraw {name!r} as a polygon")
-    if len(points) < 3:
-        raise InputError(f"a polygon of {name!r} has fewer than three points: redraw or delete it")
-    x, y = points.T
-    return Shape(name, "polygon", float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2), points.ravel().tolist())
+def labelme_shapes(given: list[dict[str, Any]]) -> Iterator[Shape]:
+    """As labelme's own conversion to masks paints them."""
+    for raw in given:
+        name, kind = hierarchy.parse_name(raw["label"]), raw.get("shape_type") or "polygon"
+        points = coordinates(raw["points"])
+        low, high = points.min(0), points.max(0)
+        if kind == "rectangle":
+            yield Shape(name, kind, 0, [*low.tolist(), *high.tolist()])
+        elif kind in ("circle", *POINTS):
+            radius = math.dist(*points) if kind == "circle" else STROKE / 2
+            for centre in points[:1] if kind == "circle" else points:
+                yield Shape(name, "ellipse", 0, [*(centre - radius).tolist(), *(centre + radius).tolist()])
+        elif kind == "mask":
+            png = base64.b64decode(raw["mask"])
+            Image.open(io.BytesIO(png), formats=["PNG"]).load()
+            yield Shape(name, kind, 0, (tuple(low.round().astype(int).tolist()), png))
+        elif kind not in ("line", "linestrip", "polygon", "oriented_rectangle"):
+            raise InputError(f"the shape type {kind!r} is unknown: redraw {name!r} as a polygon")
+        elif len(points) < (2 if "line" in kind else 3):
+            raise InputError(f"a {kind} of {name!r} has too few points: redraw or delete it")
+        else:
+            yield Shape(name, "line" if "line" in kind else "polygon", 0, points.ravel().tolist())
 
 
 # COCO
@@ -161,73 +157,83 @@ def coco_masks() -> Any:
     return mask
 
 
-def coco(path: Path, content: dict[str, Any]) -> tuple[dict[str, Drawing], dict[str, int]]:
-    """The drawing for each photo's file name, and each class's id."""
+def coco(path: Path, content: dict[str, Any], notes: list[str]) -> tuple[dict[str, Drawing], dict[int, str]]:
+    """The drawing for each photo's file name, and each id's class. An object without a mask leaves its box void."""
     with understood(path, "COCO JSON"):
         names = {category["id"]: hierarchy.parse_name(category["name"]) for category in content["categories"]}
+        photos = {image["id"]: image["file_name"].replace("\\", "/") for image in content["images"]}
         sizes = {image["id"]: (int(image["width"]), int(image["height"])) for image in content["images"]}
         if len(sizes) < len(content["images"]) or len(names) < len(content["categories"]):
             raise InputError("two images or two categories share an id: export it again")
-        if any(min(size) < 1 or max(size) > MAX_SIDE for size in sizes.values()):
-            raise InputError(f"an image has no size, or is over the limit of {MAX_SIDE:,} pixels a side")
-        if boxes := sum(not annotation.get("segmentation") for annotation in content["annotations"]):
-            raise InputError(
-                f"{boxes} of its {len(content['annotations'])} annotations are boxes without masks: "
-                "outline or delete them, and export for segmentation"
-            )
-        shapes: dict[Any, list[Shape]] = defaultdict(list)
-        for annotation in content["annotations"]:
-            if annotation["image_id"] not in sizes or annotation["category_id"] not in names:
-                raise InputError(f"annotation {annotation.get('id')} has an image or category that is not listed")
-            if runs := coco_runs(annotation["segmentation"], sizes[annotation["image_id"]]):
-                shape = Shape(names[annotation["category_id"]], "runs", int(coco_masks().area(runs)), runs)
-                shapes[annotation["image_id"]].append(shape)
         drawings: dict[str, Drawing] = {}
-        for image in content["images"]:
-            name = image["file_name"].replace("\\", "/")
-            drawings.setdefault(name, Drawing(sizes[image["id"]], [])).shapes.extend(shapes[image["id"]])
+        for key, size in sizes.items():
+            if not 0 < min(size) <= max(size) <= MAX_SIDE:
+                raise InputError(f"{photos[key]!r} has no size, or is over the limit of {MAX_SIDE:,} pixels a side")
+            if drawings.setdefault(photos[key], Drawing(size, [])).size != size:
+                raise InputError(f"two images of different sizes are named {photos[key]!r}: rename one")
+
+        maskless = []
+        for annotation in content["annotations"]:
+            key, which = annotation["image_id"], f"annotation {annotation.get('id')}"
+            if key not in sizes or annotation["category_id"] not in names:
+                raise InputError(f"{which} has an image or category that is not listed")
+            which, shapes = f"{which} of {photos[key]!r}", drawings[photos[key]].shapes
+            with understood(which, "polygons or run lengths"):
+                runs = coco_runs(annotation.get("segmentation") or [], sizes[key])
+                if runs and (area := int(coco_masks().area(runs))):
+                    shapes.append(Shape(names[annotation["category_id"]], "runs", area, runs))
+                    continue
+                maskless.append(which)
+                x, y, width, height = annotation.get("bbox") or [0] * 4
+                if width and height:
+                    box = [x, y, x + width, y, x + width, y + height, x, y + height]
+                    shapes.append(Shape(IGNORE, "runs", math.inf, coco_runs(box, sizes[key])))
+        if maskless and len(maskless) == len(content["annotations"]):
+            raise InputError(f"it has only boxes without masks, such as {maskless[0]}: export for segmentation")
+        if maskless:
+            notes.append(f"In {path}, these have no mask, so their boxes are void: {a_few(maskless)}")
 
         # Roboflow's category 0 is the heading of the others, and may have a real one's name.
         used = {annotation["category_id"] for annotation in content["annotations"]}
         headings = {category.get("supercategory") for category in content["categories"] if category["id"] != 0}
         if 0 not in used and any(each["id"] == 0 and each["name"] in headings for each in content["categories"]):
             del names[0]
-        return drawings, {name: int(number) for number, name in names.items()}
+        return drawings, {int(number): name for number, name in names.items()}
 
 
 def coco_runs(segmentation: Any, size: Size) -> dict[str, Any] | None:
     """Polygons or run lengths as compressed run lengths. pycocotools trusts its input, so that is checked."""
     masks, (width, height) = coco_masks(), size
     if isinstance(segmentation, list):
-        outlines = [points.ravel() for points in map(coordinates, segmentation) if len(points) >= 3]
+        lone = not any(
+            isinstance(part, list) and len(part) != 2 for part in segmentation
+        )  # a list of numbers or points
+        polygons = map(coordinates, [segmentation] if lone else segmentation)
+        outlines = [points.ravel() for points in polygons if len(points) >= 3]  # fewer enclose nothing
         return masks.merge(masks.frPyObjects(outlines, height, width)) if outlines else None
     counts = segmentation["counts"]
     if isinstance(counts, list):
         runs = masks.frPyObjects(segmentation, height, width)
     else:
         runs = {"size": [height, width], "counts": counts.encode("ascii")}
-    if list(segmentation["size"]) != [height, width] or run_total(runs["counts"]) != width * height:
+    lengths = run_lengths(runs["counts"])
+    if list(segmentation["size"]) != [height, width] or lengths.min() < 0 or lengths.sum() != width * height:
         raise InputError(f"a run-length mask does not cover its image of {width}x{height}: export it again")
     return runs
 
 
-def run_total(counts: bytes) -> int:
-    """The pixels in compressed run lengths, or -1: 5 bits a character, and each run less the last but one."""
+def run_lengths(counts: bytes) -> np.ndarray:
+    """Outside and inside by turns. They are stored at 5 bits a character, each less the last but one.
+
+    pycocotools would give the whole photo's pixels for each instance, however small.
+    """
     digits = np.frombuffer(counts, np.uint8).astype(np.int64) - 48
     ends = np.flatnonzero(digits & 32 == 0)
     if not len(ends) or ends[-1] != len(digits) - 1:
-        return -1
-    lengths = np.diff(ends, prepend=-1)
-    starts = ends - lengths + 1
+        raise ValueError("its run lengths break off")
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    lengths = ends - starts + 1
     runs = np.add.reduceat((digits & 31) << 5 * (np.arange(len(digits)) - starts.repeat(lengths)), starts)
     runs -= (digits[ends] & 16 > 0) * (1 << 5 * lengths)
     runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
-    return int(runs.sum()) if runs.min() >= 0 else -1
-
-
-def paste_runs(mask: Image.Image, code: int, runs: dict[str, Any]) -> None:
-    left, top, width, height = map(int, coco_masks().toBbox(runs))
-    if width and height:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of its use of NumPy
-            inside = coco_masks().decode(runs)[top : top + height, left : left + width]
-        mask.paste(code, (left, top), Image.fromarray(inside > 0))
+    return runs

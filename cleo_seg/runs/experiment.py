@@ -24,7 +24,7 @@ from cleo_seg.speed.machine import Machine
 def conduct(args: Namespace, machine: Machine) -> None:
     start = Checkpoint.load(args.checkpoint) if args.checkpoint else None
     with machine.first_process_first():
-        plan, entry, found = dataset.find_plan(args, start)
+        plan, entry, scan = dataset.find_plan(args, start)
         seeds = variants.recipes(args, entry, start)
         only_scores = start is not None and len(start.tasks) > plan.last
         if start and only_scores:
@@ -32,21 +32,23 @@ def conduct(args: Namespace, machine: Machine) -> None:
             machine.say("No task is added: the checkpoint is only scored, and nothing is learned.")
         else:
             chosen = variants.choose(args, plan, entry == data.built_in().get(plan.name), start, seeds[0], machine)
-        samples = dataset.read(args, plan, entry, found, start)
-        machine.say(*(dataset.describe(samples, plan) if args.check else dataset.summary(samples)))
-        if args.check and found:
+        samples = dataset.read(args, plan, entry, scan, start)
+        machine.say(*(dataset.describe(samples) if args.check else dataset.summary(samples)))
+        if args.check and scan:
             machine.say("A hierarchy.json to start from:", json.dumps(entry, ensure_ascii=False))
         errors.refuse(samples.problems, every=args.check)
     if args.check:
         return machine.say("No problems found.")
 
     folder, splits = args.out / plan.name, (samples.training, samples.validation)
-    shared = identity.of_command(plan, samples.as_given[0], args.checkpoint, seeds[0].weights, machine.float32)
+    shared = identity.of_command(plan, samples.as_given, args.checkpoint, seeds[0].weights, machine.float32)
     common = dict[str, Any](data=samples, start=start, identity=shared, scored_on=identity.of_samples(splits[1]))
     runs = []
     for recipe, each in product(seeds, chosen):
         kind = ScoringRun if only_scores else CleaveRun if each.cleaves else StoredRun
-        runs.append(kind(each.name, each.method, plan, recipe, *splits, machine=machine, variant=each, **common))
+        runs.append(
+            kind(each.name, each.method, samples.plan, recipe, *splits, machine=machine, variant=each, **common)
+        )
     with ExitStack() as locks:
         if machine.rank == 0:
             claim(folder, runs, args.redo, args.checkpoint, locks)
@@ -59,7 +61,7 @@ def conduct(args: Namespace, machine: Machine) -> None:
             machine.say(f"{run.name}: {', '.join(settings)}")
             with short_of_memory(folder, run):
                 cleo.follow_protocol(run)
-            text = report.write(folder, plan, entry, run.scored_on) if machine.rank == 0 else ""
+            text = report.write(folder, run.plan, entry, run.scored_on) if machine.rank == 0 else ""
     machine.say("", *text.split("\n"), f"All of this is in {folder}")
 
 
@@ -114,7 +116,7 @@ def binding(run: StoredRun, place: Path, record: identity.Identity) -> identity.
         return {key: value for key, value in record.items() if key != "seed"}
     if run.start is None and record.get("checkpoint") is None:  # they share task 0
         return {key: value for key, value in record.items() if key not in ("seed", identity.CODE)}
-    return {key: value for key, value in record.items() if key in ("hierarchy", "training", "score")}
+    return {key: value for key, value in record.items() if key in ("hierarchy", "training", "class list", "score")}
 
 
 def keep_batch_size(run: StoredRun, records: dict[Path, identity.Identity]) -> None:

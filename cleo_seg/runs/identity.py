@@ -20,7 +20,8 @@ from cleo_seg.reading.scan import Checked
 
 type Identity = dict[str, Any]
 CODE = f"code in {__version__}, {sys.implementation.cache_tag}, torch {torch.__version__}"  # comparable only within
-FINGERPRINTS = {"hierarchy": "hierarchy", "training": "data for training", "checkpoint": "checkpoint", CODE: "code"}
+FINGERPRINTS = {key: key for key in ("hierarchy", "class list", "checkpoint")}
+FINGERPRINTS |= {"training": "data for training", CODE: "code"}
 
 
 def differences(before: Identity, now: Identity) -> str:
@@ -35,10 +36,14 @@ def require_same(place: Path, before: Identity, now: Identity) -> None:
         raise InputError(f"{place} holds a run with other {changed}: {advice}")
 
 
-def of_command(plan: Plan, training: list[Checked], checkpoint: Path | None, weights: str, float32: bool) -> Identity:
-    """What is the same for all methods and seeds."""
+def of_command(
+    plan: Plan, splits: list[list[Checked]], checkpoint: Path | None, weights: str, float32: bool
+) -> Identity:
+    """What is the same for all methods and seeds. `plan` is as the hierarchy has it."""
     hierarchy = files.digest([plan.tasks, plan.paths, sorted(map(str, plan.scoring_labels(plan.last).items()))])
-    common = {"float32": float32, "hierarchy": hierarchy, "training": of_samples(training)}
+    lists = dict.fromkeys(sample.listed for split in splits for sample in split)
+    common = {"float32": float32, "hierarchy": hierarchy, "training": of_samples(splits[0])}
+    common["class list"] = files.digest(list(dict.fromkeys(str(each.names) for each in lists if each)))
     if checkpoint is None and weights not in ("imagenet", "none"):
         common["weights"] = files.digest(Path(weights))
     return common | {"checkpoint": checkpoint and files.digest(checkpoint)}

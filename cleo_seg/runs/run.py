@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 
 from cleo_seg import cleo, files, predict
 from cleo_seg.data import Crops
-from cleo_seg.reading import dataset
+from cleo_seg.reading import dataset, hierarchy
 from cleo_seg.reports import pictures, report
 from cleo_seg.runs import identity
 from cleo_seg.runs.checkpoints import Checkpoint
@@ -124,7 +124,9 @@ class StoredRun(cleo.Run):
         return checkpoint
 
     def about(self, task: int) -> dict[str, Any]:
-        return super().about(task) | {"bits": self.data.bits, "seen": dataset.fingerprints(self.training, self.start)}
+        values = {value: leaf for value, leaf in self.plan.values.items() if not hierarchy.is_name(value)}
+        seen = dataset.fingerprints(self.training, self.start)
+        return super().about(task) | {"values": values, "bits": self.data.bits, "seen": seen}
 
     def epochs_left(self, net: nn.Module, method: nn.Module, optimizer: optim.Optimizer) -> range:
         return range(self.progress.resume(net, method, optimizer), self.recipe.epochs)

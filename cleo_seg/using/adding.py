@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cleo_seg import cleave, files
 from cleo_seg.cleave_method.run import painted_cells, survey_share
-from cleo_seg.data import PHOTO_TYPES, InputError, files_in
+from cleo_seg.data import BACKGROUND, PHOTO_TYPES, InputError, files_in
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import dataset, hierarchy, layouts
 from cleo_seg.reading.scan import Checked
@@ -27,7 +27,10 @@ SUREST, DOUBTS = 3, 6  # photos in the picture
 
 
 def add(args: Namespace, machine: Machine) -> None:
-    names, start = list(dict.fromkeys(map(hierarchy.parse_name, args.add))), Checkpoint.load(args.checkpoint)
+    start, names = Checkpoint.load(args.checkpoint), list[str]()
+    for raw in args.add:
+        if (name := hierarchy.parse_name(raw, [*start.classes, *start.paths, *names])) not in names:
+            names.append(name)
     folder, unpainted, without, bits = read(args, names, start, machine)
     if args.check:
         return machine.say("No problems found.")
@@ -38,7 +41,7 @@ def add(args: Namespace, machine: Machine) -> None:
 
     painted = folder.training if folder else []
     segmenter = Segmenter(replace(start, bits=bits, seen=dataset.fingerprints(painted + without, start)), machine)
-    samples = painted_cells(segmenter, without, {0: 0}, dict.fromkeys(names, []))
+    samples = painted_cells(segmenter, without, {BACKGROUND: 0}, dict.fromkeys(names, []))
     if folder:  # answers come last, as they overrule a mask
         cells = painted_cells(segmenter, painted, folder.table, {name: folder.labels_of(name) for name in names})
         samples = {name: cells[name] + samples[name] for name in names}
@@ -149,7 +152,7 @@ def surveyed(segmenter: Segmenter, photos: Sequence[Checked]) -> cleave.Memory:
         segmenter.machine.say(f"Surveying {len(photos)} photos")
     cells = [
         None if cleave.fingerprint(photo) in known else cleave.sample(photo, *segmenter.look(photo), share=share)
-        for photo, _ in segmenter.each(photos, {0: 0})
+        for photo, _ in segmenter.each(photos, {BACKGROUND: 0})
     ]
     new = [each for each in segmenter.machine.gathered(cells) if each]
     return memory.surveying(new) if new else memory
