@@ -61,6 +61,7 @@ class Recipe(NamedTuple):
     scale: str = "native"  # "native": photos as they are, up to twice the crop; "fit": resized to the crop
     score: str = "whole"  # or "center": the central crop alone, as the baselines' code scores
     seed: int = 0
+    mirror: bool = False  # half of the training crops. It would make "left eye" and "right eye" one class.
 
 
 # The evolving ontology
@@ -416,7 +417,7 @@ class Crops:
         sample, draw, crop = self.samples[index], random.Random(seed), self.recipe.crop
         choose_box = resized_crop if self.recipe.scale == "fit" else window
         photo, mask = self.cut(sample, *choose_box(sample.size, self.recipe, draw))
-        if draw.choice((False, True)):
+        if self.recipe.mirror and draw.choice((False, True)):
             photo, mask = ImageOps.mirror(photo), ImageOps.mirror(mask)
         return padded(np.array(photo), crop, MEAN_COLOUR), padded(sample.to_labels(mask, self.table), crop, VOID)
 

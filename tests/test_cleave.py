@@ -275,6 +275,7 @@ def test_what_is_refused_leaves_the_model_as_it_was():
         (("x", photos, masks, unused), "It calls them"),
         (("x", photos, masks, "z"), "none of"),
         (("a", photos, masks), "already"),
+        (("New", photos, masks), "has 'new', from which 'New' differs only in letter case"),
         (("x", photos, [mask * 7 for mask in masks]), r"not \[0, 7\]"),
         (("x", photos, [mask * 0 for mask in masks]), "no mask shows"),
         (("x", photos, [mask.T for mask in masks]), "has a mask of"),

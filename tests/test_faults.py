@@ -10,20 +10,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
-from cleo_seg import cleo
+from cleo_seg import cleo, data
 from cleo_seg.errors import InputError
 from cleo_seg.predict import Segmenter
 from cleo_seg.reports import report
 from cleo_seg.runs.progress import Progress
 from cleo_seg.speed.machine import Machine
 
-from conftest import FARM, ROOT, TINY, learn, make_farm, refusal, results, run, save, stored, torchrun
+from conftest import FARM, ROOT, TINY, TWO_TASKS, learn, make_farm, refusal, results, run, save, stored, torchrun
 
 
-def attempt(data, out, *flags):
-    return run("--exp", "farm", "--data", data, "--out", out, *TINY, *flags)
+def attempt(root, out, *flags):
+    return run("--exp", "farm", "--data", root, "--out", out, *TINY, *flags)
 
 
 def once_during(monkeypatch, task, action):
@@ -192,6 +192,24 @@ def test_autotuning_is_for_training_and_tf32_is_off(short, tmp_path, monkeypatch
 def test_the_figure_shows_no_neighbouring_frames():
     frames = [SimpleNamespace(number=i, pixels=dict.fromkeys(range(5 + (20 <= i < 24)))) for i in range(60)]
     assert min(np.diff([frame.number for frame in report.varied(frames)])) >= 10
+
+
+def test_own_data_is_mirrored_only_if_the_recipe_says_so(short, tmp_path, monkeypatch):
+    flipped, real = [], ImageOps.mirror
+    monkeypatch.setattr(ImageOps, "mirror", lambda image: flipped.append(image) or real(image))
+
+    def mirrors(out, *flags, **recipe):
+        flipped.clear()
+        (short / "hierarchy.json").write_text(json.dumps(TWO_TASKS | {"recipe": recipe}))
+        learn(short, tmp_path / out, "--workers", 0, "--method", "finetune", *flags)
+        assert results(tmp_path / out, "finetune")["settings"]["mirror"] == bool(flipped)
+        return bool(flipped)
+
+    assert mirrors("a", mirror=True)
+    assert not mirrors("b", "--checkpoint", tmp_path / "a/farm/finetune/task0.pt")
+    assert not mirrors("a", "--redo")
+    entries = [*data.built_in().values(), *(json.loads(path.read_text()) for path in ROOT.glob("examples/*.json"))]
+    assert all(entry["recipe"]["mirror"] for entry in entries)
 
 
 def test_stored_settings_are_those_that_trained(trained, tmp_path):

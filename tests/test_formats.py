@@ -9,7 +9,7 @@ from cleo_seg.predict import Segmenter
 from cleo_seg.speed.machine import Machine
 
 import formats
-from conftest import learn, results, run, stored
+from conftest import FARM, learn, refusal, results, run, stored
 
 
 @pytest.fixture(scope="module", params=[1, 2])
@@ -25,7 +25,7 @@ def test_the_same_masks(old, name):
     assert (labels != expected["masks"][name].numpy()).sum() <= 2  # another CPU may round a tie the other way
 
 
-def test_a_half_finished_run_goes_on(old):
+def test_a_half_finished_run_goes_on(old, tmp_path):
     root, expected = old
     runs, before = root / "runs", json.loads((root / "runs/farm/rcil/results.json").read_text())
     printed = learn(root / "data", runs, "--epochs", 2, "--float32", "--method", "moon", "cleave", "rcil")
@@ -35,6 +35,10 @@ def test_a_half_finished_run_goes_on(old):
     totals = stored(runs / "farm/cleave/task2.pt")["cleave"]["sums"]["totals"]
     torch.testing.assert_close(totals[-1].float(), expected["cleave"], rtol=1e-3, atol=1e-2)
     assert results(runs, "rcil") == before and f"{before['all']:.2f}" in printed
+    assert results(runs, "moon")["settings"]["mirror"]  # as it began, though own data is not mirrored by default
+    (tmp_path / "h.json").write_text(json.dumps(FARM | {"recipe": {"mirror": False}}))
+    flags = ["--epochs", 2, "--float32", "--method", "rcil", "--hierarchy", tmp_path / "h.json"]
+    assert "mirror (True, now False)" in refusal(root / "data", runs, *flags)
 
 
 def test_a_class_is_added_to_an_old_checkpoint_with_cuts(old, tmp_path):

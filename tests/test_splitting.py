@@ -25,6 +25,7 @@ pytestmark = pytest.mark.xdist_group("world")  # so that one worker alone trains
 
 TREE = FARM["classes"] | {"vehicle": {"motor": {"car": 3, "bus": 4}, "bicycle": 5}}
 RECIPE = {"backbone": "resnet18", "weights": "none", "epochs": 40, "batch_size": 6, "crop": 80, "lr": [0.05, 0.05]}
+RECIPE["mirror"] = True
 SIDE = 32  # of a block: two of the network's cells. At one, it cannot learn the classes.
 wide_farm = partial(make_farm, side=SIDE)
 ONLY_BUSES = {"classes": {"animal": [], "vehicle": {"bus": 1, "rest": []}}, "unlabelled": [0], "ignore": [255]}

@@ -260,6 +260,10 @@ def setting(key: str, value: Any) -> Any:
         if len(rates) == 2 and all(0 <= rate < math.inf for rate in rates):
             return rates
         expected = "two learning rates, for task 0 and for later tasks"
+    elif key == "mirror":
+        if str(value).lower() in ("true", "false"):
+            return str(value).lower() == "true"
+        expected = "true or false"
     elif key == "weights":
         if isinstance(value, str):
             return value

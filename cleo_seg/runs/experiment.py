@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from pathlib import Path
@@ -51,9 +51,9 @@ def conduct(args: Namespace, machine: Machine) -> None:
         )
     with ExitStack() as locks:
         if machine.rank == 0:
-            claim(folder, runs, args.redo, args.checkpoint, locks)
+            claim(folder, runs, args, entry.get("recipe", {}), locks)
         for run in runs:
-            run.folder, run.identity = machine.gathered([(run.folder, run.identity)])[0]  # the first process's
+            run.settle(*machine.gathered([(run.folder, run.identity)])[0])  # the first process's
             if not (run.folder / "run.json").exists():
                 raise InputError(f"this machine cannot see {folder}: give --out a folder that all machines share")
         for run in runs:
@@ -68,14 +68,19 @@ def conduct(args: Namespace, machine: Machine) -> None:
 # How runs share an experiment's folder: where each goes, which may lie side by side, and who is at work
 
 
-def claim(folder: Path, runs: list[StoredRun], redo: bool, checkpoint: Path | None, locks: ExitStack) -> None:
-    """Give each run its place in the folder, for as long as `locks` is open. If one is refused, nothing is deleted."""
+def claim(folder: Path, runs: list[StoredRun], args: Namespace, stated: Collection[str], locks: ExitStack) -> None:
+    """Give each run its place in the folder, for as long as `locks` is open. If one is refused, nothing is deleted.
+
+    `stated` are the keys of the hierarchy's recipe.
+    """
+    redo, checkpoint = args.redo, args.checkpoint
     if not checkpoint and (redo or not all(any(folder.glob(f"**/{run.name}/task*.pt")) for run in runs)):
         cleo.check_weights(runs[0].recipe)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".claim"):  # so that two jobs that start together take turns
         migration.upgrade_folder(folder, runs[0].data.as_given)
-        records = {at: files.read_record(at / "run.json") for at in (*folder.glob("*/"), *folder.glob("seed*/*/"))}
+        places = (*folder.glob("*/"), *folder.glob("seed*/*/"))
+        records = {at: migration.mirrored(files.read_record(at / "run.json")) for at in places}
         with ExitStack() as tried:
             busy = {at: each for at, each in records.items() if cleo.work_in(at) or (each and not lock(at, tried))}
         begun = records if any(folder.glob("shared*.pt")) else busy  # a task 0 that is not over lies there alone
@@ -88,6 +93,9 @@ def claim(folder: Path, runs: list[StoredRun], redo: bool, checkpoint: Path | No
             raise InputError(f"--redo would delete {checkpoint}: choose another --out")
         kept = {place: record for place, record in busy.items() if place not in redone}
         for run in runs:
+            if "mirror" in run.identity and "mirror" not in stated:  # runs under way keep it
+                others = (binding(run, place, record) for place, record in begun.items() if place not in redone)
+                run.identity["mirror"] = any(record.get("mirror") for record in others)
             if "batch_size" in run.identity and (folder / ".out-of-memory").exists():
                 keep_batch_size(run, kept if redo else kept | {run.folder: records.get(run.folder, {})})
             for place, record in kept.items():

@@ -20,6 +20,7 @@ def load(path: Path) -> dict[str, Any]:
     content = files.load(path)
     if content["format"] < 3:
         content["origin"] = {"fingerprint": content.get("origin")}
+    content |= {key: mirrored(content[key]) for key in ("origin", "settings") if key in content}
     if content["format"] < 3 and "classes" in content:
         plan = Plan("", content["tasks"], content["paths"])
         known = len(content["network"]["classifier.bias"])
@@ -31,6 +32,11 @@ def load(path: Path) -> dict[str, Any]:
         if "totals" in content.get("cleave", {}):
             content["cleave"] = cleave_state(content["cleave"], plan, max(content["shaped_by"]))
     return content
+
+
+def mirrored(settings: dict[str, Any]) -> dict[str, Any]:
+    """Training settings that do not say are from when all training mirrored."""
+    return {"mirror": True} | settings if "epochs" in settings else settings
 
 
 def cleave_state(state: dict[str, Any], plan: Plan, trained_to: int) -> dict[str, Any]:

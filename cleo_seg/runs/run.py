@@ -48,6 +48,13 @@ class StoredRun(cleo.Run):
             self.settings["lr"] = self.recipe.lr[0], self.options.pop("lr")
             self.recipe = self.recipe._replace(**self.settings)
 
+    def settle(self, folder: Path, identity: Identity) -> None:
+        """Take the place that was claimed, where runs that have begun may have decided whether to mirror."""
+        self.folder, self.identity = folder, identity
+        if "mirror" in self.settings:
+            self.settings["mirror"] = identity["mirror"]
+            self.recipe = self.recipe._replace(mirror=identity["mirror"])
+
     # What is there
 
     def tasks_left(self) -> list[int]:

@@ -60,7 +60,7 @@ def option_value(key: str, text: str, default: Any) -> Any:
 
 def recipes(args: Namespace, entry: hierarchy.Entry, start: Checkpoint | None) -> list[Recipe]:
     """One for each seed. Flags beat the hierarchy's recipe, which beats the checkpoint's; but its network is final."""
-    stored = start.recipe._asdict() if start else {}
+    stored = start.recipe._asdict() | {"mirror": False} if start else {}  # the new classes may have a left and a right
     kept = {key: stored[key] for key in ("backbone", "weights", "scale", "crop") if start}
     for key in ("backbone", "weights"):
         if start and getattr(args, key) not in (None, stored[key]):
