@@ -85,8 +85,10 @@ def spread(weights: Tensor, size: Sequence[int]) -> Tensor:
     """Share each of the weights (B, K, h, w) out evenly among the cells of another grid that lie under it."""
 
     def under(coarse: int, fine: int) -> Tensor:
-        cell, index = torch.arange(coarse, device=weights.device)[:, None], torch.arange(fine, device=weights.device)
-        inside = (((index + 1) * coarse > cell * fine) & (index * coarse < (cell + 1) * fine)).float()
+        cell, index = (
+            weights.new_ones(n, dtype=torch.int64).cumsum(0) for n in (coarse, fine)
+        )  # from 1, on any device
+        inside = ((index * coarse > (cell[:, None] - 1) * fine) & ((index - 1) * coarse < cell[:, None] * fine)).float()
         return inside / inside.sum(1, keepdim=True)
 
     return under(weights.shape[2], size[0]).T @ weights @ under(weights.shape[3], size[1])
@@ -259,7 +261,7 @@ class Cut(NamedTuple):
 
     def apply(self, labels: Tensor, margins: Iterable[Tensor]) -> Tensor:
         """The labels after this cut, given each later member's margins in their shape."""
-        inside, best = labels == self.root, torch.zeros(())
+        inside, best = labels == self.root, labels.new_zeros((), dtype=torch.float32)
         labels = labels if self.members[0] == self.root else labels.masked_fill(inside, self.members[0])
         for member, margin in zip(self.members[1:], margins, strict=True):
             labels = labels.masked_fill(inside & (margin > best), member)
@@ -679,9 +681,9 @@ class Cleave(nn.Module):
         new = ((index, photo) for index, photo in enumerate(self._photos(photos)) if fingerprint(photo) not in known)
         return by_doubt({index: leads(self._memory, name, *self._divide(x[None], GRID)) for index, x in new})[:count]
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, size: Sequence[int] | None = None) -> Tensor:
         """Scores (B, N, H, W) whose argmax indexes `classes`: a pixel has the network's label, or one cut from it."""
-        logits, labels = self._divide(images, images.shape[2:])
+        logits, labels = self._divide(images, size or images.shape[2:])
         # A parent's parts may each fall below a rival that the whole of it beat, so the winner is lifted to the top.
         return logits.scatter_(1, labels, logits.amax(1, keepdim=True) + 0.01) if self._memory.cuts else logits
 
@@ -782,7 +784,7 @@ class Cleave(nn.Module):
         for cut, coarse in zip(self._memory.cuts, all_margins, strict=True):
             margins = [resize(coarse[:, row : row + 1], size) for row in range(len(cut.members) - 1)]
             labels = cut.apply(labels, margins)
-            first = channels.pop(cut.root, never) - reduce(log_add, margins, torch.zeros(()))
+            first = channels.pop(cut.root, never) - reduce(log_add, margins, logits.new_zeros(()))
             for member, share in zip(cut.members, [first, *(first + margin for margin in margins)], strict=True):
                 channels[member] = log_add(channels[member], share) if member in channels else share
         return torch.stack([channels.get(index, never)[:, 0] for index in range(len(self.classes))], 1), labels

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -163,14 +163,20 @@ class Machine:
         self.device, self.cuda = torch.device(name), name != "cpu"
         share = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         spare = share if self.cuda else share // 4  # on a CPU, workers take cores from the network
-        workers = min(spare, 16) if workers is None else workers
-        start = "fork" if workers and sys.platform == "linux" else None  # or all samples are pickled for each worker
-        self.loading: Any = {"num_workers": workers, "multiprocessing_context": start, "generator": torch.Generator()}
+        self.workers = min(spare, 16) if workers is None else workers
+        self.start = "fork" if sys.platform == "linux" else None  # or all samples are pickled for each worker
 
     def load(self, dataset: Any, batches: Iterable[list[Any]] | None = None) -> Iterator[list[Tensor]]:
-        """Batches on the device, or else one item at a time. A generator of its own keeps it from training's draws."""
-        for batch in DataLoader(dataset, batch_sampler=batches, **self.loading):
+        """Batches on the device, or else one item at a time."""
+        for batch in self.loader(dataset, batches or [[index] for index in range(len(dataset))]):
             yield [tensor.to(self.device) for tensor in batch]
+
+    def loader(self, dataset: Any, batches: Iterable[list[Any]], **options: Any) -> DataLoader[Any]:
+        """With no more workers than batches. A generator of its own keeps it from training's draws."""
+        later = iter(batches)
+        first = list(islice(later, self.workers))
+        options |= {"num_workers": len(first), "multiprocessing_context": self.start if first else None}
+        return DataLoader(dataset, batch_sampler=chain(first, later), generator=torch.Generator(), **options)
 
     def frozen(self, net: model.DeepLab) -> Network:
         return copy.deepcopy(net).to(self.device).eval().requires_grad_(False)
@@ -393,6 +399,9 @@ def difference(ours: float | None, theirs: float | None) -> str:
 # The command line
 
 BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101")
+NO_GPU = (
+    "This runs on the CPU, where the paper's recipe takes days or weeks. It is meant for a GPU, and a torch with CUDA."
+)
 NEEDS_MORE = "needs the folder cleo_seg beside cleo.py"
 
 
@@ -406,7 +415,7 @@ class Parser(argparse.ArgumentParser):
         flag("--method", nargs="+", help=f"{', '.join(methods.METHODS)} or all")
         flag("--data", type=Path, metavar="FOLDER", help="the dataset, as it unpacks")
         flag("--out", type=Path, help="where to write; default: runs")
-        flag("--redo", action="store_true", help="delete what these methods have written there, and start them again")
+        flag("--redo", action="store_true", help="start these methods again, or replace an output of other inputs")
         flag("--device", help="cpu, cuda or cuda:N; default: CUDA if present")
         flag("--float32", action="store_true", help="never use bfloat16")
         flag("--workers", type=int, help="loader processes; default: by the number of cores")
@@ -502,6 +511,8 @@ def run_paper(args: argparse.Namespace) -> None:
         raise data.InputError("a recipe needs at least 1 epoch, a batch of 2, a crop of 16 and rates of 0")
     machine, splits = Machine(args.device, args.workers), read_splits(args.data, entry["layout"], plan)
     check_weights(recipe)
+    if not machine.cuda:
+        print(NO_GPU)
     torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would be rounded to 10 bits
 
     folders = {name: (args.out or Path("runs")) / plan.name / name for name in args.method}

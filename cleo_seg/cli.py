@@ -15,18 +15,18 @@ examples:
 from argparse import Namespace
 from pathlib import Path
 
-from cleo_seg import cleo, errors, predict
+from cleo_seg import cleo, errors
 from cleo_seg.data import InputError, Recipe
 from cleo_seg.errors import spelled
 from cleo_seg.runs import experiment
 from cleo_seg.speed.machine import Machine
-from cleo_seg.using import adding, exporting, scoring
+from cleo_seg.using import adding, exporting, masks, scoring
 
 JOBS = {
     "exp": experiment.conduct,
     "add": adding.add,
     "remove": adding.remove,
-    "predict": predict.predict,
+    "predict": masks.predict,
     "export": exporting.export,
     "data": scoring.score,  # these two only where no flag above is given
     "checkpoint": scoring.describe,
@@ -34,8 +34,10 @@ JOBS = {
 NEEDS = dict.fromkeys(JOBS, ["checkpoint"]) | {"exp": [], "add": ["checkpoint", "out"], "remove": ["checkpoint", "out"]}
 TAKES = {
     "exp": ["method", "data", "hierarchy", "checkpoint", "check", "out", "redo", "workers", *Recipe._fields],
-    "add": ["data", "hierarchy", "photos", "without", "parent", "check", "workers"],
-    "predict": ["hierarchy", "out"],
+    "add": ["data", "hierarchy", "photos", "without", "parent", "check", "workers", "redo"],
+    "remove": ["redo"],
+    "predict": ["hierarchy", "out", "redo"],
+    "export": ["redo"],
     "data": ["hierarchy", "workers"],
 }
 

@@ -10,7 +10,7 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,15 +20,17 @@ from cleo_seg.cleo import FORMAT
 from cleo_seg.data import InputError
 from cleo_seg.errors import out_of_memory
 
+PRIVATE = 0o600  # the mode of a file that only its owner may read
 DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, RuntimeError, ValueError, LookupError)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """A file to write to, which takes the place of `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # unique, as jobs may share a folder
     try:
+        partial.touch(mode)
         with partial.open("wb") as file:
             yield file
         partial.replace(path)
@@ -41,20 +43,24 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def write(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
+def write(path: Path, content: bytes, mode: int = 0o666) -> None:
+    with replacing(path, mode) as file:
         file.write(content)
 
 
-def write_json(path: Path, content: Any, indent: int | None = 1) -> None:
-    write(path, json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n")
+def write_json(path: Path, content: Any) -> None:
+    write(path, as_json(content))
 
 
-def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+def as_json(content: Any) -> bytes:
+    return json.dumps(content, indent=1, allow_nan=False).encode() + b"\n"
+
+
+def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
     buffer = io.StringIO()
     csv.writer(buffer).writerows(rows)
     text = buffer.getvalue()
-    write(path, text.encode("ascii" if text.isascii() else "utf-8-sig"))  # the mark tells Excel that it is UTF-8
+    return text.encode("ascii" if text.isascii() else "utf-8-sig")  # the mark tells Excel that it is UTF-8
 
 
 def read_json(path: Path, limit: int = 2**30, **options: Any) -> Any:
@@ -76,7 +82,11 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def save(path: Path, content: dict[str, Any]) -> None:
     with replacing(path) as file:
-        torch.save({**content, "format": FORMAT}, file)
+        dump(content, file)
+
+
+def dump(content: dict[str, Any], file: IO[bytes]) -> None:
+    torch.save({**content, "format": FORMAT}, file)
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -114,5 +124,9 @@ def stamp(path: Path) -> list[int]:
 
 
 def cache_folder() -> Path:
-    """Outside the dataset, which may be read-only."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cleo-seg")
+    """Outside the dataset, which may be read-only. It holds the user's photos, so it is closed to all others."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cleo-seg")
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    return folder

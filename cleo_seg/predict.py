@@ -1,8 +1,6 @@
-"""Labelling photos with a checkpoint of any method: `Segmenter` from Python, and --predict."""
+"""Labelling photos with a checkpoint of any method, from Python."""
 
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +9,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cleo_seg import cleave, cleo, data, files, strips
-from cleo_seg.data import PHOTO_TYPES, Files, InputError, Plan, Table, files_in, named
-from cleo_seg.errors import a_few, printable
-from cleo_seg.reading import hierarchy, images
+from cleo_seg import cleave, cleo, data, outputs, strips
+from cleo_seg.data import Table
+from cleo_seg.reading import images
 from cleo_seg.reading.scan import Checked, Scaled
-from cleo_seg.reports import pictures
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed import layers
-from cleo_seg.speed.machine import Machine, cudnn_setting
+from cleo_seg.speed.machine import Machine, without_tf32
 
 
 class Tapped(nn.Module):
@@ -35,7 +31,7 @@ class Tapped(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """images: uint8, or floats from 0 to 1."""
         pixels = images.movedim(1, 3) * 255 if images.is_floating_point() else images.movedim(1, 3)
-        with self.machine.autocast(), cudnn_setting("allow_tf32", False):
+        with self.machine.autocast(), without_tf32():
             *maps, logits = self.net(pixels)
         for tap, each in zip(self.taps, maps, strict=True):
             tap(each)
@@ -47,6 +43,7 @@ class Segmenter:
 
     def __init__(self, checkpoint: str | Path | Checkpoint, machine: Machine | None = None) -> None:
         stored = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.load(Path(checkpoint))
+        self.source = None if isinstance(checkpoint, Checkpoint) else Path(checkpoint).resolve()
         self.machine = machine or Machine()
         self.plan, self.recipe, self.bits = stored.plan, stored.recipe, stored.bits or 16
         net = stored.network()
@@ -60,8 +57,10 @@ class Segmenter:
         return self.model.classes
 
     def save(self, path: str | Path) -> None:
-        """Write a checkpoint, with the classes that `model` has now."""
-        self.checkpoint().save(Path(path))
+        """Write a checkpoint, with the classes that `model` has now. It replaces its source, or an earlier `save`."""
+        if Path(path).resolve() != self.source:
+            outputs.check(Path(path), "Segmenter.save")
+        self.checkpoint().hand_over(Path(path), "Segmenter.save")
 
     def __call__(self, photo: Any) -> Any:
         """Labels (H, W) uint8 for a path, a PIL image or an array, upright by its EXIF tag. Several give a list."""
@@ -145,80 +144,3 @@ def from_array(photo: Any) -> Image.Image:
     if not (grey or colour) or not array.size:
         raise ValueError(f"a photo is (H, W, 3) RGB or (H, W) grey, in uint8, not {array.shape} in {array.dtype}")
     return Image.fromarray(array)
-
-
-# --predict: a mask and an overlay for each photo, without ever replacing a file that is not an earlier prediction
-
-
-def predict(args: Namespace, machine: Machine) -> None:
-    """Photos that cannot be read are refused at the end, so that the others get their masks."""
-    checkpoint, out = Checkpoint.load(args.checkpoint), args.out
-    plan = checkpoint.plan
-    if args.hierarchy:
-        own = hierarchy.find(None, args.hierarchy, None, checkpoint.classes)[0]
-        plan = replace(plan, paths=plan.paths | own.paths, values=own.values)
-    segmenter, colours = Segmenter(checkpoint, machine), pictures.palette(plan)
-    with machine.first_process_first():
-        photos = find_photos(args.predict, out, machine)
-        check_output(photos, out, segmenter.classes)
-        files.write_json(out / "classes.json", segmenter.classes)
-        files.write_json(out / "values.json", legend(plan))
-    problems = []
-    for name, path in list(photos.items())[machine.rank :: machine.processes]:
-        try:
-            photo = images.read_photo(path, True, segmenter.bits)
-        except InputError as error:
-            problems.append(str(error))
-            continue
-        mask = pictures.paint(segmenter(photo), colours)
-        pictures.save(pictures.overlay(photo, mask, plan, colours), out / "overlays" / f"{name}.jpg")
-        pictures.save(mask, out / f"{name}.png")
-        print(printable(str(out / f"{name}.png")), flush=True)
-    machine.wait()
-    if problems:
-        raise InputError(*problems)
-
-
-def legend(plan: Plan) -> list[dict[str, object]]:
-    """For each number in a predicted mask, its class and the values that this has in the user's own masks."""
-    table = plan.scoring_labels(plan.last)
-    return [
-        {"index": index, "class": name, "values": [v for v in table if table[v] == index] if table else None}
-        for index, name in enumerate(plan.channels(plan.last))
-    ]
-
-
-def find_photos(source: Path, out: Path, machine: Machine) -> Files:
-    if source.is_file():
-        return {source.stem: source}
-    if out.resolve() == source.resolve():
-        raise InputError(f"{out} holds the photos: choose another --out for the masks")
-    listing = list(files_in(source))
-    if out.resolve().is_relative_to(source.resolve()) and (out / "classes.json").exists():
-        listing = [(name, path) for name, path in listing if not path.resolve().is_relative_to(out.resolve())]
-    problems: list[str] = []
-    photos = named(listing, PHOTO_TYPES, problems)
-    if problems or not photos:
-        raise InputError(problems[0] if problems else f"no photos at {source}: give --predict a photo or a folder")
-    if others := [name for name, _ in listing if not name.lower().endswith(PHOTO_TYPES)]:
-        machine.say(f"Not read, as they are no photos by their names: {a_few(others)}")
-    return photos
-
-
-def check_output(photos: Files, out: Path, classes: list[str]) -> None:
-    inputs = {path.resolve() for path in photos.values()}
-    ours = (out / "classes.json").exists()
-    for name in photos:
-        mask, overlay = out / f"{name}.png", out / "overlays" / f"{name}.jpg"
-        for path in (mask, overlay):
-            if path.resolve() in inputs:
-                raise InputError(f"{path} is one of the photos, and would be overwritten: choose another --out")
-            if path.exists() and not (ours and overlay.exists()):
-                raise InputError(f"{path} exists and is no earlier prediction: choose another --out")
-    if not ours and (out / "values.json").exists():
-        raise InputError(f"{out / 'values.json'} exists and is no earlier prediction's: choose another --out")
-    if ours and (before := files.read_json(out / "classes.json")) != classes:
-        earlier = named(files_in(out / "overlays"), (".jpg",), [])
-        staying = earlier.keys() - photos.keys()  # their numbers must keep their meaning
-        if not earlier or (staying and before != classes[: len(before)]):
-            raise InputError(f"{out / 'classes.json'} lists other classes: choose another --out")

@@ -315,6 +315,7 @@ def test_the_cache_gives_the_same_cold_warm_damaged_or_full(tmp_path, monkeypatc
     cold = seen()
     (kept,) = tmp_path.glob("cache/*/photos/*/*")
     assert np.array_equal(seen(), cold)
+    assert sys.platform == "win32" or not any(path.stat().st_mode & 0o77 for path in (kept, kept.parents[2]))
     kept.write_bytes(kept.read_bytes()[:99] + bytes(999) + kept.read_bytes()[1098:])
     assert np.array_equal(seen(), cold)
     for limit, value in (("LIMIT", 1000), ("RESERVE", 2**60)):
@@ -341,7 +342,7 @@ def test_spawned_workers_load_what_the_main_process_does(farm):
     plan = hierarchy.parse("farm", FARM)
     crops = data.Crops(samples_in(farm, plan)[0], plan.training_labels(1), Recipe(crop=32, batch_size=3), 1)
     machines = Machine("cpu", workers=0), Machine("cpu", workers=1)
-    machines[1].loading["multiprocessing_context"] = "spawn"  # as on macOS and Windows
+    machines[1].start = "spawn"  # as on macOS and Windows
     here, there = (list(machine.load(crops, crops.batches(range(2)))) for machine in machines)
     assert len(here) == 4 and all(a.equal(b) for a, b in zip(sum(here, []), sum(there, []), strict=True))
     assert not any(tensor.is_shared() for tensor in there[0])  # shared memory is small in a container

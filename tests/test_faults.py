@@ -3,9 +3,13 @@
 import errno
 import json
 import shutil
+import signal
+import sys
 import warnings
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +23,7 @@ from cleo_seg.reports import report
 from cleo_seg.runs.progress import Progress
 from cleo_seg.speed.machine import Machine
 
-from conftest import FARM, ROOT, TINY, TWO_TASKS, learn, make_farm, refusal, results, run, save, stored, torchrun
+from conftest import FARM, ROOT, TINY, TWO_TASKS, learn, make_farm, refusal, results, run, save, shell, stored, torchrun
 
 
 def attempt(root, out, *flags):
@@ -164,6 +168,64 @@ def test_the_library_changes_nothing_in_its_callers_process(trained):
     before = list(warnings.filters), torch.backends.cudnn.allow_tf32, torch.get_rng_state()
     Segmenter(trained.out / "farm/cleave/task2.pt")(trained.data / "val/images/0.png")
     assert before[:2] == (warnings.filters, torch.backends.cudnn.allow_tf32) and before[2].equal(torch.get_rng_state())
+
+
+def test_the_library_works_with_torchs_newer_precision_settings(trained):
+    program = f"""
+import torch; from cleo_seg.predict import Segmenter
+segment, conv = Segmenter({str(trained.out / "farm/cleave/task2.pt")!r}), torch.backends.cudnn.conv
+segment.model.net.net.register_forward_hook(lambda *_: print(conv.fp32_precision))
+for torch.backends.fp32_precision in ("none", "ieee", "tf32", "ieee"):
+    segment(torch.zeros(32, 32, 3).byte())
+    print(conv.fp32_precision)
+"""
+    done = shell("-c", program)
+    assert done.stdout.split() == ["ieee", "tf32", "ieee", "ieee", "ieee", "tf32", "ieee", "ieee"], done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signal")
+def test_workers_end_with_a_killed_run():
+    program = """
+import multiprocessing, numpy as np, os, signal; from cleo_seg.speed.machine import Machine
+next(batches := Machine("cpu", workers=2).load([(np.zeros(2**20),)] * 9))
+print(*(worker.pid for worker in multiprocessing.active_children()), flush=True)
+os.kill(os.getpid(), signal.SIGTERM)
+"""
+    done = shell("-c", program)  # which returns once no process holds its output
+    assert done.returncode == -signal.SIGTERM and len(done.stdout.split()) == 2
+
+
+@pytest.mark.parametrize("kind", [cleo.Machine, Machine])
+def test_there_are_no_more_workers_than_batches(kind):
+    machine = kind("cpu", workers=2)
+    assert [machine.loader([], iter([[0]] * count)).num_workers for count in (0, 1, 3)] == [0, 1, 2]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no flock at all")
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks(trained, tmp_path, monkeypatch, code):
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(code, "no locks")))
+    printed = learn(trained.data, tmp_path, "--checkpoint", trained.out / "farm/moon/task2.pt")
+    assert "has no locks" in printed and results(tmp_path, "moon")
+
+
+def test_tables_that_are_open_or_edited_cost_nothing(short, tmp_path, monkeypatch):
+    real, log = Path.replace, tmp_path / "farm/finetune/log.csv"
+
+    def replace(self, target):
+        if target.suffix == ".csv" and log.exists():
+            raise PermissionError(errno.EACCES, "in use")
+        return real(self, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace)
+        assert "log.csv is out of date" in learn(short, tmp_path, "--method", "finetune")
+    log.write_bytes(b"task;step;caf\xe9")
+    (tmp_path / "farm/report.md").write_text("my notes")
+    assert "images/s" not in learn(short, tmp_path, "--method", "finetune")
+    assert [line[:3] for line in log.read_text().splitlines()] == ["tas", "0,1", "1,1"]
+    assert (tmp_path / "farm/report.kept1.md").read_text() == "my notes" and (tmp_path / "farm/scores.csv").exists()
+    assert "| finetune" in (tmp_path / "farm/report.md").read_text()
 
 
 def test_cards_that_cannot_work_are_refused(monkeypatch):

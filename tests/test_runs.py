@@ -64,7 +64,7 @@ def test_the_papers_experiments_score_the_right_pixels(tmp_path, dataset, exp):
         expected = true_pixels(ENTRIES[dataset]["classes"], named, masks)
         assert task["pixels"] == {name: expected[name] for name in named}
         assert [name for name in named if task["iou"][name] is None] == [name for name in named if not expected[name]]
-    assert "backbone resnet18 (default resnet101)" in printed
+    assert "backbone resnet18 (default resnet101)" in printed and "meant for a GPU" in printed
     assert ("moon, published" in printed) == (dataset == "cityscapes")
     if exp == "cs_ex1":
         difference = results(tmp_path, method, exp)["all_paper"] - 39.31
@@ -183,6 +183,24 @@ def test_prediction_overwrites_only_its_own_masks(trained, farm):
     assert "would be overwritten" in run("--predict", out / "overlays", *flags[2:], out).err
     labels = predict.Segmenter(flags[3])(Image.open(farm / "val/images/1.png"))
     assert (labels == np.array(Image.open(farm / "val/images/out/1.png"))).all()
+
+
+def test_prediction_keeps_corrected_masks_and_those_of_other_inputs(trained, farm, tmp_path):
+    def predicted(split, *flags, task=2):
+        start = trained.out / f"farm/moon/task{task}.pt"
+        return run("--predict", farm / split / "images", "--checkpoint", start, "--out", tmp_path / "m", *flags)
+
+    assert predicted("val", task=1).status == predicted("val", task=1).status == 0
+    save(tmp_path / "m/0.png", np.full((48, 64), 3, np.uint8))
+    before = {path: path.read_bytes() for path in tmp_path.glob("m/*.png")}
+    result = predicted("train")  # its first three photos have the same names
+    assert result.status == 2 and "0.png was changed" in result.err and "1.png came of other inputs" in result.err
+    assert (tmp_path / "m/5.png").exists() and all(path.read_bytes() == old for path, old in before.items())
+    result = predicted("train", "--redo")
+    assert len(result.out.splitlines()) == 5 and (tmp_path / "m/0.png").read_bytes() == before[tmp_path / "m/0.png"]
+    assert "lists other classes" in predicted("val", "--redo", task=1).err
+    (tmp_path / "m/classes.json").write_text(json.dumps(["background", "my own class"]))
+    assert "classes.json was changed" in predicted("val", "--redo").err
 
 
 @pytest.mark.parametrize(

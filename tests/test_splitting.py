@@ -4,6 +4,7 @@ import itertools
 import json
 import shlex
 import shutil
+import sys
 from functools import partial
 from unittest import mock
 
@@ -14,18 +15,27 @@ import torch
 from PIL import Image
 
 from cleo_seg import methods
+from cleo_seg.errors import InputError
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import hierarchy
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine
+from cleo_seg.using import exporting
 
-from conftest import FARM, blocks, make_farm, results, run, same, save, stored
+from conftest import FARM, ROOT, blocks, make_farm, results, run, same, save, stored
 
 pytestmark = pytest.mark.xdist_group("world")  # so that one worker alone trains it
 
 TREE = FARM["classes"] | {"vehicle": {"motor": {"car": 3, "bus": 4}, "bicycle": 5}}
-RECIPE = {"backbone": "resnet18", "weights": "none", "epochs": 40, "batch_size": 6, "crop": 80, "lr": [0.05, 0.05]}
-RECIPE["mirror"] = True
+RECIPE = {
+    "backbone": "resnet18",
+    "weights": "none",
+    "epochs": 40,
+    "batch_size": 6,
+    "crop": 80,
+    "lr": [0.05, 0.05],
+    "mirror": True,
+}
 SIDE = 32  # of a block: two of the network's cells. At one, it cannot learn the classes.
 wide_farm = partial(make_farm, side=SIDE)
 ONLY_BUSES = {"classes": {"animal": [], "vehicle": {"bus": 1, "rest": []}}, "unlabelled": [0], "ignore": [255]}
@@ -247,6 +257,20 @@ def test_what_add_refuses(world, added, tmp_path):
     assert "was not added" in run("--remove", "animal", "--checkpoint", added, "--out", out).err
 
 
+def test_add_replaces_only_what_the_same_inputs_gave(world, added, tmp_path):
+    photos, out = buses(tmp_path / "buses"), tmp_path / "new.pt"
+    assert add(photos, world.start, out).status == add(world.root / "buses", world.start, out).status == 0  # a copy
+    before = out.read_bytes()
+    assert "other inputs" in add(photos, world.start, out, "--without", world.data / "val/images/1.png").err
+    assert "other inputs" in add(buses(photos, first=3, count=1), world.start, out).err
+    assert "other inputs" in run("--remove", "bus", "--checkpoint", added, "--out", out).err
+    with pytest.raises(InputError, match="other inputs"):
+        Segmenter(added).save(out)
+    assert out.read_bytes() == before and "4 photos with it" in add(photos, world.start, out, "--redo").out
+    assert add(photos, out, out, "--parent", "bus", name="coach").status == 0
+    assert "remove that class too" in run("--remove", "Bus", "--checkpoint", out, "--out", out).err
+
+
 def printed_scores(*flags):
     """IoU, precision and recall by class."""
     result = run(*flags)
@@ -364,15 +388,28 @@ def test_segmenter_takes_arrays_and_lists_and_gives_probabilities(world, added):
 
 
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
-def test_an_exported_checkpoint_gives_the_same_labels_at_another_size(added, tmp_path, suffix):
-    path = tmp_path / f"model{suffix}"
+def test_an_exported_checkpoint_does_what_predict_does_at_any_size_and_place(added, tmp_path, suffix):
+    path, segmenter = tmp_path / f"model{suffix}", Segmenter(added, Machine("cpu", float32=True))
+    path.write_text("someone's own")
+    assert "would be lost" in run("--export", path, "--checkpoint", added, "--redo").err
+    path.unlink()
     assert run("--export", path, "--checkpoint", added).status == 0
-    for count, grid in ((1, (3, 4)), (3, (5, 3))):
-        photos = np.stack([blocks(range(6), seed, grid, 17)[0] for seed in range(count)])
+    assert "other inputs" in run("--export", path, "--checkpoint", added.parent / "x/cleave/task0.pt").err
+    assert not any(str(place).encode() in path.read_bytes() for place in (ROOT, sys.prefix))
+    runner = torch.export.load(path).module() if suffix == ".pt2" else onnxruntime.InferenceSession(path)
+    for count, grid, side in ((1, (3, 4), 17), (3, (5, 3), 17), (1, (4, 4), 64), (1, (5, 8), 97)):
+        photos = np.stack([blocks(range(6), seed, grid, side)[0] for seed in range(count)])
         images = torch.from_numpy(photos).movedim(3, 1) / 255
-        if suffix == ".pt2":
-            scores = torch.export.load(path).module()(images).numpy()
-        else:
-            (scores,) = onnxruntime.InferenceSession(path).run(None, {"images": images.numpy()})
-        expected = np.stack(Segmenter(added, Machine("cpu", float32=True))(photos))
-        assert (scores.argmax(1) == expected).mean() > 0.999 and (expected == 3).any()
+        scores = runner(images).numpy() if suffix == ".pt2" else runner.run(None, {"images": images.numpy()})[0]
+        expected = np.stack(segmenter(photos))
+        is_shrunk = side > 17  # where Pillow and torch may round a pixel differently
+        assert (scores.argmax(1) == expected).mean() > (0.995 if is_shrunk else 0.999) and (expected == 3).any()
+    if suffix == ".pt2":
+        assert runner.to("meta")(images.to("meta")).shape == scores.shape
+
+
+def test_an_export_that_fails_at_another_size_is_not_written(added, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.export, "export", lambda *_, **__: None)
+    monkeypatch.setattr(exporting, "as_pt2", lambda *_: (b"a model", lambda images: images.view(2, 3, 97, 131)))
+    assert "fails at (5, 3)" in run("--export", tmp_path / "a.pt2", "--checkpoint", added).err
+    assert not any(tmp_path.iterdir())

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cleo_seg import cleo, data, methods, model
 from cleo_seg.reading import hierarchy
-from cleo_seg.speed.machine import Machine, cudnn_setting
+from cleo_seg.speed.machine import Machine, autotuning
 
 import memory
 import plain
@@ -57,7 +57,7 @@ def side(ours: bool, case: str, args: argparse.Namespace, folder: Path, pipe: An
         net = model.DeepLab(args.backbone, len(plan.tasks[0]))
         method.build(net)
         if ours:
-            with cudnn_setting("benchmark", True):
+            with autotuning():
                 cleo.learn(Paused(name, method, plan, recipe, [], [], machine), crops, net)
         else:
             plain.train(net, name, parent, crops, machine, pause)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from cleo_seg import files
 from cleo_seg.reading import hierarchy
 from cleo_seg.reports import pictures
 
@@ -29,8 +30,8 @@ def write(root: Path) -> Path:
         for name in (f"{split}{index:03}" for index in range(count)):
             if not (root / split / "masks" / f"{name}.png").exists():
                 photo, mask = scene(random.Random(name), values)
-                pictures.save(photo, root / split / "images" / f"{name}.png")
-                pictures.save(mask, root / split / "masks" / f"{name}.png")
+                files.write(root / split / "images" / f"{name}.png", pictures.encoded(photo))
+                files.write(root / split / "masks" / f"{name}.png", pictures.encoded(mask))
     return root
 
 

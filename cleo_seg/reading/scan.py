@@ -95,7 +95,7 @@ class Scan:
         self.every = self.splits["train"] + self.splits["val"]
         if fresh.keys() != known.keys():
             with suppress(OSError):
-                files.write_json(memory, fresh, indent=None)
+                files.write(memory, json.dumps(fresh).encode(), files.PRIVATE)
 
     def bits(self) -> int | None:
         """How many bits the 16-bit training photos use, if there are any."""

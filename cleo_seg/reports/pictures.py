@@ -1,15 +1,14 @@
 """The parts of every picture: class colours, masks, overlays, outlines, text and legends."""
 
+import io
 import unicodedata
 from contextlib import suppress
 from functools import cache
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from cleo_seg import files
 from cleo_seg.data import VOID, Plan
 from cleo_seg.errors import printable
 
@@ -123,6 +122,6 @@ def grid(rows: list[list[tuple[str, Image.Image] | None]], width: int = PANEL) -
     return page
 
 
-def save(image: Image.Image, path: Path, **options: object) -> None:
-    with files.replacing(path) as file:
-        image.save(file, Image.registered_extensions()[path.suffix], **options)
+def encoded(image: Image.Image, kind: str = "PNG") -> bytes:
+    image.save(buffer := io.BytesIO(), kind)
+    return buffer.getvalue()

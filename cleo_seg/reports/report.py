@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageColor, ImageDraw
 
-from cleo_seg import cleo, files, methods, predict
+from cleo_seg import cleo, files, methods, outputs, predict
 from cleo_seg.cleo import Results, Table
 from cleo_seg.data import UNLABELLED, VOID, Plan, Recipe
 from cleo_seg.errors import printable
@@ -54,9 +54,9 @@ def write(folder: Path, plan: Plan, entry: dict[str, Any], validation: str) -> s
         rows = [list(map(escape, row)) for row in table.rows]
         sections.append(str(table._replace(title=escape(table.title), rows=rows)))
     text = "\n\n".join(sections) + "\n"
-    files.write(folder / "report.md", text.encode())
+    outputs.refresh(folder / "report.md", text.encode())
     write_scores(folder / "scores.csv", results)
-    pictures.save(miou(results, plan), folder / "miou.png")
+    outputs.refresh(folder / "miou.png", pictures.encoded(miou(results, plan)))
     return text
 
 
@@ -68,7 +68,7 @@ def write_scores(path: Path, results: dict[str, Seeds]) -> None:
         for task in result["tasks"]
         for label, iou in task["iou"].items()
     ]
-    files.write_csv(path, [("seed", "method", "task", "class", "iou"), *rows])
+    outputs.refresh(path, files.as_csv([("seed", "method", "task", "class", "iou"), *rows]))
 
 
 def as_text(name: str) -> str:

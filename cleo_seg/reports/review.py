@@ -1,13 +1,11 @@
 """The picture of --add: what each new class claims on photos that it has not learned from."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import batched
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
-from PIL.PngImagePlugin import PngInfo
 
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading.scan import Checked
@@ -15,12 +13,11 @@ from cleo_seg.reports import pictures
 
 CHILD, PARENT = (255, 140, 0), (0, 110, 255)  # orange and blue, which colour-blind readers tell apart too
 SIZE, COLUMNS = (400, 300), 3  # of panels
-MARK = "Software", "cleo-seg --add"  # in the file, so that no other is replaced
 
 
-def save(
-    segmenter: Segmenter, shown: dict[str, dict[str, list[Checked]]], painted: Sequence[Checked], path: Path
-) -> None:
+def picture(
+    segmenter: Segmenter, shown: dict[str, dict[str, list[Checked]]], painted: Sequence[Checked]
+) -> Image.Image:
     """shown: for each class, photos by why they were chosen. A class without any shows the `painted` ones."""
     rows: list[list[tuple[str, Image.Image] | None]] = []
     for name, groups in shown.items():
@@ -29,15 +26,7 @@ def save(
                 panels = [(title(f"{name:.16}, {why}: ", x.photo), panel(segmenter, name, x)) for x in some]
                 rows.append([*panels, *[None] * (COLUMNS - len(some))])
     page = pictures.grid(rows, SIZE[0]) if rows else Image.new("RGB", (1, 1), "white")
-    legend, info = {0: ", ".join(shown), 1: "left to its parent"}, PngInfo()
-    info.add_text(*MARK)
-    pictures.save(pictures.with_legend(page, legend, np.array([CHILD, PARENT])), path, pnginfo=info)
-
-
-def is_ours(path: Path) -> bool:
-    with suppress(OSError), Image.open(path) as picture:
-        return picture.info.get(MARK[0]) == MARK[1]
-    return False
+    return pictures.with_legend(page, {0: ", ".join(shown), 1: "left to its parent"}, np.array([CHILD, PARENT]))
 
 
 def title(start: str, photo: Path) -> str:

@@ -1,6 +1,7 @@
 """What is stored: checkpoints that work on their own. docs/reference.md lists the keys."""
 
 import copy
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from itertools import takewhile
@@ -10,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from cleo_seg import files, methods, model
+from cleo_seg import files, methods, model, outputs
 from cleo_seg.cleave import Memory
 from cleo_seg.data import BACKGROUND, InputError, Plan, Recipe, Value, remainder
 from cleo_seg.runs import migration
@@ -96,10 +97,18 @@ class Checkpoint:
                 paths = grafted(Plan("", tasks, paths), name, next(iter(lesson.held)))
         return replace(self, method="cleave", tasks=tasks, paths=paths, cleave={"memory": memory.stored()}, facts={})
 
-    def save(self, path: Path) -> None:
+    def content(self) -> dict[str, Any]:
         content = {each.name: getattr(self, each.name) for each in fields(self)}
         content["network"], content["settings"] = content.pop("weights"), content.pop("recipe")._asdict()
-        files.save(path, content | {"classes": self.classes})
+        return content | {"classes": self.classes}
+
+    def save(self, path: Path) -> None:
+        files.save(path, self.content())
+
+    def hand_over(self, path: Path, inputs: Any) -> None:
+        """Save it outside a run's folder, where no identity says whose it is."""
+        files.dump(self.content(), buffer := io.BytesIO())
+        outputs.write(path, buffer.getvalue(), inputs)
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> Self:

@@ -8,14 +8,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout  # comes with torch
-
 from cleo_seg import cleo, data, errors, files
 from cleo_seg.cleave_method.run import CleaveRun
 from cleo_seg.data import InputError
 from cleo_seg.reading import dataset
 from cleo_seg.reports import report
-from cleo_seg.runs import identity, migration, variants
+from cleo_seg.runs import identity, locks, migration, variants
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.run import ScoringRun, StoredRun
 from cleo_seg.speed.machine import Machine
@@ -40,6 +38,8 @@ def conduct(args: Namespace, machine: Machine) -> None:
     if args.check:
         return machine.say("No problems found.")
 
+    if not (plan.own_data or machine.cuda or only_scores):
+        machine.say(cleo.NO_GPU)
     folder, splits = args.out / plan.name, (samples.training, samples.validation)
     shared = identity.of_command(plan, samples.as_given, args.checkpoint, seeds[0].weights, machine.float32)
     common = dict[str, Any](data=samples, start=start, identity=shared, scored_on=identity.of_samples(splits[1]))
@@ -49,9 +49,9 @@ def conduct(args: Namespace, machine: Machine) -> None:
         runs.append(
             kind(each.name, each.method, samples.plan, recipe, *splits, machine=machine, variant=each, **common)
         )
-    with ExitStack() as locks:
+    with ExitStack() as held:
         if machine.rank == 0:
-            claim(folder, runs, args, entry.get("recipe", {}), locks)
+            claim(folder, runs, args, entry.get("recipe", {}), held)
         for run in runs:
             run.settle(*machine.gathered([(run.folder, run.identity)])[0])  # the first process's
             if not (run.folder / "run.json").exists():
@@ -68,16 +68,17 @@ def conduct(args: Namespace, machine: Machine) -> None:
 # How runs share an experiment's folder: where each goes, which may lie side by side, and who is at work
 
 
-def claim(folder: Path, runs: list[StoredRun], args: Namespace, stated: Collection[str], locks: ExitStack) -> None:
-    """Give each run its place in the folder, for as long as `locks` is open. If one is refused, nothing is deleted.
+def claim(folder: Path, runs: list[StoredRun], args: Namespace, stated: Collection[str], held: ExitStack) -> None:
+    """Give each run its place in the folder, for as long as `held` is open. If one is refused, nothing is deleted.
 
     `stated` are the keys of the hierarchy's recipe.
     """
     redo, checkpoint = args.redo, args.checkpoint
     if not checkpoint and (redo or not all(any(folder.glob(f"**/{run.name}/task*.pt")) for run in runs)):
         cleo.check_weights(runs[0].recipe)
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".claim"):  # so that two jobs that start together take turns
+    with ExitStack() as turn:  # so that two jobs that start together take turns
+        if locks.take(folder / ".claim", turn, wait=True) is None:
+            runs[0].machine.say(f"The file system of {folder} has no locks: start one job at a time for each method")
         migration.upgrade_folder(folder, runs[0].data.as_given)
         places = (*folder.glob("*/"), *folder.glob("seed*/*/"))
         records = {at: migration.mirrored(files.read_record(at / "run.json")) for at in places}
@@ -102,7 +103,7 @@ def claim(folder: Path, runs: list[StoredRun], args: Namespace, stated: Collecti
                 if not record:
                     raise InputError(f"{place} holds a run without its run.json: choose another --out, or --redo it")
                 identity.require_same(place, binding(run, place, record), run.identity)
-            if not lock(run.folder, locks):
+            if not lock(run.folder, held):
                 raise InputError(f"another job is at work in {run.folder}: wait for it, or choose another --out")
         for run in runs:
             (start_again if redo else check_checkpoints)(run)
@@ -161,12 +162,9 @@ def start_again(run: StoredRun) -> None:
     path.unlink(missing_ok=True)
 
 
-def lock(place: Path, locks: ExitStack) -> bool:
-    """Take a folder for as long as `locks` is open. Returns False if another job has it."""
-    place.mkdir(parents=True, exist_ok=True)
-    with suppress(Timeout):
-        return locks.enter_context(FileLock(place / ".lock", timeout=0)).is_locked
-    return False
+def lock(place: Path, held: ExitStack) -> bool:
+    """Take a folder for as long as `held` is open. Returns False if another job has it."""
+    return locks.take(place / ".lock", held) is not False
 
 
 @contextmanager

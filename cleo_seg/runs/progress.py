@@ -2,6 +2,7 @@
 
 import csv
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cleo_seg import files
-from cleo_seg.data import Crops, InputError, read_lines
+from cleo_seg import files, outputs
+from cleo_seg.data import Crops, InputError
 from cleo_seg.runs import identity, migration
 from cleo_seg.speed.machine import Machine
 
@@ -24,8 +25,8 @@ PLAIN = (bool, int, float, str, type(None))
 class Progress:
     """`state` is what `path` holds: all that is needed to go on after the last finished epoch."""
 
-    def __init__(self, crops: Crops, machine: Machine, path: Path, origin: identity.Identity, log: Path) -> None:
-        self.crops, self.machine, self.path, self.log = crops, machine, path, log
+    def __init__(self, crops: Crops, machine: Machine, path: Path, origin: identity.Identity, folder: Path) -> None:
+        self.crops, self.machine, self.path, self.folder = crops, machine, path, folder
         self.state: dict[str, Any] = {"epochs": 0, "seconds": 0.0, "log": [], "origin": origin}
         self.state |= {"batch_size": crops.recipe.batch_size, "steps": crops.steps * crops.recipe.epochs}
         try:
@@ -92,13 +93,22 @@ class Progress:
         self.clock = time.perf_counter()
 
     def write_log(self) -> None:
-        """The earlier tasks' rows, then this task's as they were saved: no step is missing or there twice."""
-        if self.machine.rank > 0:
-            return
-        rows = list(csv.reader(read_lines(self.log)))[1:] if self.log.exists() else []
-        earlier = [row for row in rows if row and row[0].isdigit() and int(row[0]) < self.crops.task]
-        own = [(self.crops.task, step, f"{rate:.8g}", f"{loss:.8g}") for step, rate, loss in self.state["log"]]
-        files.write_csv(self.log, [LOG_HEADER, *earlier, *own])
+        if self.machine.rank == 0:
+            write_log(self.folder, self.crops.task, self.state["log"])
+
+
+def write_log(folder: Path, task: int, steps: Iterable[tuple[int, float, float]] = ()) -> None:
+    """The earlier tasks' rows, then this task's as they were saved: no step is missing or there twice.
+
+    They are kept in a hidden copy, as a spreadsheet may hold log.csv or save it in its own way.
+    """
+    shown, kept = folder / "log.csv", folder / ".log"
+    source = kept if kept.exists() else shown
+    rows = csv.reader(source.read_text(errors="replace").splitlines()) if source.is_file() else ()
+    earlier = [row for row in rows if row and row[0].isdigit() and int(row[0]) < task]
+    own = [(task, step, f"{rate:.8g}", f"{loss:.8g}") for step, rate, loss in steps]
+    files.write(kept, content := files.as_csv([LOG_HEADER, *earlier, *own]))
+    outputs.refresh(shown, content)
 
 
 # What a method holds of its own

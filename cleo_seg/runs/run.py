@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from cleo_seg import cleo, files, predict
+from cleo_seg import cleo, files, outputs, predict
 from cleo_seg.data import Crops
 from cleo_seg.reading import dataset, hierarchy
 from cleo_seg.reports import pictures, report
 from cleo_seg.runs import identity
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.runs.identity import Identity
-from cleo_seg.runs.progress import LOG_HEADER, Progress, restore_state
+from cleo_seg.runs.progress import Progress, restore_state, write_log
 from cleo_seg.runs.variants import Variant
-from cleo_seg.speed.machine import Machine, cudnn_setting
+from cleo_seg.speed.machine import Machine, autotuning
 
 
 @dataclass(kw_only=True)
@@ -108,13 +108,13 @@ class StoredRun(cleo.Run):
     def learn(self, crops: Crops, previous: Checkpoint | None) -> Checkpoint:
         """Network and method come from the `previous` checkpoint, whether or not the run was killed after it."""
         self.machine.say(f"{self.name}, task {crops.task}: training on {len(crops.samples)} images")
-        self.progress = Progress(crops, self.machine, *self.progress_of(crops.task), self.folder / "log.csv")
+        self.progress = Progress(crops, self.machine, *self.progress_of(crops.task), self.folder)
         self.method, net = copy.deepcopy(self.variant.method), None
         if self.progress.state["epochs"] < self.recipe.epochs:
             net = previous.network({self.variant.base: self.method}) if previous else None
             if previous and previous.method.partition("@")[0] == self.variant.base:
                 restore_state(self.method, previous.method_state, self.machine.device)
-            with cudnn_setting("benchmark", True):  # only here: whole photos come in many sizes, each tuned anew
+            with autotuning():  # only here: whole photos come in many sizes, each tuned anew
                 net = cleo.learn(self, crops, net)
         state, self.progress = self.progress.state, None
 
@@ -173,6 +173,8 @@ class StoredRun(cleo.Run):
             self.machine.say(f"{self.name} was finished before, so nothing ran. --redo starts it again")
         elif self.machine.rank == 0:
             self.write_results()
+        if self.machine.rank == 0 and not isinstance(self, ScoringRun):
+            write_log(self.folder, self.plan.last + 1)
         self.latest, self.guesses = None, {}
         self.machine.wait()
 
@@ -185,13 +187,11 @@ class StoredRun(cleo.Run):
                 predictor = predict.predictor(Checkpoint.load(self.path(task)), self.machine)
                 self.guesses[task] = list(report.guesses(self, predictor))
         if self.validation:
-            pictures.save(report.evolution(self, self.guesses), self.folder / "evolution.png")
-        only_scored = isinstance(self, ScoringRun)
-        if not (self.folder / "log.csv").exists() and not only_scored:
-            files.write_csv(self.folder / "log.csv", [LOG_HEADER])
+            outputs.refresh(self.folder / "evolution.png", pictures.encoded(report.evolution(self, self.guesses)))
         settings = {"backbone": self.recipe.backbone, "scale": self.recipe.scale} | self.settings
-        more = {"settings": settings | self.machine.describe(), "options": self.variant.options}
-        files.write_json(self.folder / "results.json", self.results() | more | {"only_scored": only_scored})
+        more: cleo.Results = {"settings": settings | self.machine.describe(), "options": self.variant.options}
+        more["only_scored"] = isinstance(self, ScoringRun)
+        files.write_json(self.folder / "results.json", self.results() | more)
         for leftover in self.folder.glob(".*.partial"):  # of a killed job
             leftover.unlink()
 

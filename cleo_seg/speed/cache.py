@@ -56,7 +56,7 @@ def reduced(sample: Checked, detail: float) -> Images:
     stored = pack(*sample.decode(detail), size, lossy)
     with suppress(OSError):  # a cache that cannot be written only costs time
         if make_room(path.parent, len(stored)):
-            files.write(path, stored)
+            files.write(path, stored, files.PRIVATE)
     return unpack(stored, size, lossy)
 
 

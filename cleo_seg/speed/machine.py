@@ -2,9 +2,11 @@
 
 import copy
 import ctypes
+import multiprocessing
 import os
 import platform
 import re
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +17,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from cleo_seg import cleo, strips
 from cleo_seg.data import Crops, InputError
@@ -56,8 +57,8 @@ class Machine(cleo.Machine):
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             dist.init_process_group("nccl" if self.cuda else "gloo", timeout=timedelta(hours=2))  # outlasts a scan
             self.rank, self.processes = dist.get_rank(), dist.get_world_size()
-        with cudnn_setting("allow_tf32", False):
-            yield
+        torch.backends.cudnn.allow_tf32 = False  # the older setting, as torch.export reads that
+        yield
         if self.processes > 1:
             dist.destroy_process_group()
 
@@ -74,7 +75,7 @@ class Machine(cleo.Machine):
         batches = (keys[share] for keys in batches) if batches else [[index] for index in range(len(dataset))[share]]
         dataset = CachedCrops(**vars(dataset)) if isinstance(dataset, Crops) else dataset
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # more workers than cores, as asked
-            loader = iter(DataLoader(dataset, batch_sampler=batches, collate_fn=stacked, **self.loading))
+            loader = iter(self.loader(dataset, batches, collate_fn=stacked, worker_init_fn=end_with_parent))
         for batch in loader:
             tensors = [torch.from_numpy(array) for array in batch]
             if self.cuda and torch.accelerator.is_available():
@@ -146,6 +147,17 @@ def stacked(items: list[tuple[np.ndarray, ...]]) -> list[np.ndarray]:
     return [np.stack(arrays) for arrays in zip(*items, strict=True)]
 
 
+def end_with_parent(_: int) -> None:
+    """A worker whose parent was killed would wait for ever to send its batch, and keep the run's lock and memory."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def keep_freed_memory() -> None:
     """By default each step's tensors are mapped anew, and page faults take a sixth of its time."""
     if platform.libc_ver()[0] != "glibc":
@@ -157,10 +169,22 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def cudnn_setting(name: str, value: bool) -> Iterator[None]:
-    before = getattr(torch.backends.cudnn, name)
-    setattr(torch.backends.cudnn, name, value)
+def autotuning() -> Iterator[None]:
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
         yield
     finally:
-        setattr(torch.backends.cudnn, name, before)
+        torch.backends.cudnn.benchmark = before
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """For a library call, which leaves its caller's settings as they were, whichever of torch's two ways set them."""
+    cudnn: Any = torch.backends.cudnn
+    before, cudnn.fp32_precision = cudnn.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        cudnn.fp32_precision = "none"  # which reads as the global setting, and goes on following it
+        if cudnn.fp32_precision != before:
+            cudnn.fp32_precision = before

@@ -8,17 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from cleo_seg import cleave, files
+from cleo_seg import cleave, files, outputs
 from cleo_seg.cleave_method.run import painted_cells, survey_share
 from cleo_seg.data import BACKGROUND, PHOTO_TYPES, InputError, files_in
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import dataset, hierarchy, layouts
 from cleo_seg.reading.scan import Checked
-from cleo_seg.reports import review
-from cleo_seg.runs import migration
+from cleo_seg.reports import pictures, review
+from cleo_seg.runs import identity
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine
 from cleo_seg.using import labelled, scoring
@@ -34,12 +35,12 @@ def add(args: Namespace, machine: Machine) -> None:
     folder, unpainted, without, bits = read(args, names, start, machine)
     if args.check:
         return machine.say("No problems found.")
-    origin, picture = files.digest([files.digest(args.checkpoint), *names]), args.out.with_suffix(".png")
-    again = check_output(args.out, args.checkpoint, origin)
-    if picture.exists() and not (again or review.is_ours(picture)):
-        raise InputError(f"{picture} exists, and would be lost: choose another --out")
+    painted, picture = folder.training if folder else [], args.out.with_suffix(".png")
+    labels = [[folder.paths, [folder.table[value] for value in each.pixels]] for each in painted if folder]
+    photos = list(map(identity.of_samples, (painted, unpainted, without)))
+    origin = check_output(args, ["add", names, args.parent, labels, photos])
+    outputs.check(picture)  # it only shows --out, so it goes where that may
 
-    painted = folder.training if folder else []
     segmenter = Segmenter(replace(start, bits=bits, seen=dataset.fingerprints(painted + without, start)), machine)
     samples = painted_cells(segmenter, without, {BACKGROUND: 0}, dict.fromkeys(names, []))
     if folder:  # answers come last, as they overrule a mask
@@ -52,13 +53,13 @@ def add(args: Namespace, machine: Machine) -> None:
         segmenter.memory = memory.taught(memory.lessons | lessons)
     grown = replace(segmenter.checkpoint(), origin={"checkpoint": origin})
     if machine.rank == 0:
-        grown.save(args.out)
+        grown.hand_over(args.out, origin)
 
     held_out = report(segmenter, grown, names, folder)
     others = unpainted or held_out
     shown = {name: choose_shown(leads, others) for name, leads in leads_in(segmenter, names, others).items()}
     if machine.rank == 0:
-        review.save(segmenter, shown, painted[:SUREST], picture)
+        outputs.write(picture, pictures.encoded(review.picture(segmenter, shown, painted[:SUREST])))
     machine.say(f"The model is {args.out}. Look at {picture}.")
     if not unpainted:
         machine.say(
@@ -75,12 +76,14 @@ def add(args: Namespace, machine: Machine) -> None:
 def remove(args: Namespace, machine: Machine) -> None:
     start = Checkpoint.load(args.checkpoint)
     names, memory = [hierarchy.parse_name(name, start.classes) for name in args.remove], start.memory()
-    origin = files.digest([files.digest(args.checkpoint), {"remove": names}])
-    check_output(args.out, args.checkpoint, origin)
+    origin = check_output(args, ["remove", names])
+    for name, lesson in memory.lessons.items():
+        if name not in names and (gone := set(lesson.parents[:1]) & set(names)):
+            raise InputError(f"{name!r} is split from {gone.pop()!r}: remove that class too")
     with refusing():
         memory = memory.without(*names)
     if machine.rank == 0:
-        replace(start.remembering(memory), origin={"checkpoint": origin}).save(args.out)
+        replace(start.remembering(memory), origin={"checkpoint": origin}).hand_over(args.out, origin)
     machine.say(f"The model is {args.out}, with {', '.join(memory.classes)}.")
 
 
@@ -90,8 +93,8 @@ def refusing() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        advice = ["--photos FOLDER gives a survey, and --without such photos"] if "survey" in str(error) else []
-        raise InputError(str(error), *advice) from None
+        flags = "give a survey with --photos FOLDER, or photos that lack it with --without"
+        raise InputError(str(error).replace("give a survey, or photos with masks of zeros", flags)) from None
 
 
 def read(
@@ -133,15 +136,14 @@ def find_photos(folder: Path) -> list[Path]:
     return photos
 
 
-def check_output(out: Path, checkpoint: Path, origin: str) -> bool:
-    """Only the checkpoint itself is replaced, or what this same command wrote before. Returns whether it is that."""
+def check_output(args: Namespace, change: list[Any]) -> str:
+    """A fingerprint of what --out is made from. It may be the checkpoint itself, as that is asked for by name."""
+    out, origin = args.out, files.digest([files.digest(args.checkpoint), change])
     if out.is_dir() or out.suffix == ".png":
         raise InputError(f"--out is the new checkpoint: give a file name such as {out.with_suffix('') / 'model.pt'}")
-    if not out.exists() or out.samefile(checkpoint):
-        return False
-    if origin not in migration.load(out).get("origin", {}).values():
-        raise InputError(f"{out} exists, and would be lost: choose another --out")
-    return True
+    if not (out.exists() and out.samefile(args.checkpoint)):
+        outputs.check(out, origin, args.redo)
+    return origin
 
 
 def surveyed(segmenter: Segmenter, photos: Sequence[Checked]) -> cleave.Memory:
