@@ -109,28 +109,35 @@ def loading(root: Path, machine: Machine) -> None:
 
 
 def polygons(root: Path, machine: Machine) -> None:
-    """A COCO file with 10,000 photos and 100,000 polygons of 24 points."""
-    generate(root, 10_000, (640, 480), ".jpg", [0])
+    coco(root / "many", 10_000, (640, 480), 10)
+    for count in (1000, 10_000):
+        coco(root / str(count), 1, (4000, 3000), count)
+
+
+def coco(root: Path, photos: int, size: tuple[int, int], each: int) -> None:
+    """A COCO file in which each photo has that many polygons of 24 points."""
+    generate(root, photos, size, ".jpg", [0])
     (root / "train/images").rename(root / "images")
     (root / "train").rename(root / ".unused")
     draw, angles, annotations = np.random.default_rng(0), np.linspace(0, 6, 24), []
-    for index in range(100_000):
-        outline = draw.uniform(100, 380, 2) + draw.uniform(40, 90, (24, 1)) * np.c_[np.cos(angles), np.sin(angles)]
+    for index in range(photos * each):
+        centre = draw.uniform(100, np.subtract(size, 100))
+        outline = centre + draw.uniform(40, 90, (24, 1)) * np.c_[np.cos(angles), np.sin(angles)]
         shape = {"segmentation": [outline.round(2).ravel().tolist()], "category_id": 1 + index % 80}
-        annotations.append({"id": index, "image_id": index // 10, **shape})
+        annotations.append({"id": index, "image_id": index // each, **shape})
     content = {
-        "images": [{"id": i, "file_name": f"{i}.jpg", "width": 640, "height": 480} for i in range(10_000)],
+        "images": [{"id": i, "file_name": f"{i}.jpg", "width": size[0], "height": size[1]} for i in range(photos)],
         "categories": [{"id": i, "name": f"class {i}"} for i in range(1, 81)],
         "annotations": annotations,
     }
     (root / "annotations.json").write_text(json.dumps(content))
-    print("--check of 100,000 polygons: first {}; again {}".format(*(command("--data", root, "--check") for _ in "12")))
+    what, times = f"{photos} photos of {size} with {each} polygons", [command("--data", root, "--check") for _ in "12"]
+    print(f"--check of {what}: first {times[0]}; again {times[1]}")
     found = scan.Scan(root, layouts.find(root), own_data=True)
     plan, samples, _ = found.read(hierarchy.parse("x", found.entry("x")), None)
-    table = plan.training_labels(0)
-    print(
-        f"loader, 10 polygons a photo: {rate(CachedCrops(samples, table, data.Recipe(), 0), 200):.0f} images/s a core"
-    )
+    drawing = min(timed(partial(samples[0].drawing.mask, size)) for _ in range(3)) if samples[0].drawing else 0
+    crops = CachedCrops(samples, plan.training_labels(0), data.Recipe(), 0)
+    print(f"  drawing one: {drawing:.4f} s; loader: {rate(crops, min(photos * 4, 200)):.0f} images/s a core")
 
 
 def cleaving(root: Path, machine: Machine) -> None:

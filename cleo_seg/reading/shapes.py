@@ -3,9 +3,10 @@
 import base64
 import io
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,19 +47,24 @@ class Drawing:
     def is_clicked(self) -> bool:
         return any(shape.kind == "click" for shape in self.shapes)
 
+    @property
+    def is_runs(self) -> bool:
+        return any(shape.kind == "runs" for shape in self.shapes)
+
+    def layers(self) -> list[tuple[int, Shape]]:
+        """Each shape with its code, from the bottom up."""
+        code = {name: index for index, name in enumerate(self.names)}
+        return [(code[shape.name], shape) for shape in sorted(self.shapes, key=lambda shape: -shape.area)]
+
     def mask(self, size: Size) -> Image.Image:
-        codes = {name: index for index, name in enumerate(self.names)}
-        layers = [(codes[shape.name], shape) for shape in sorted(self.shapes, key=lambda shape: -shape.area)]
-        if layers and layers[0][1].kind == "runs":  # these go down the columns
-            columns = np.zeros(size[0] * size[1], np.uint8 if len(codes) <= 256 else np.int32)
-            for code, shape in layers:
-                ends = run_lengths(shape.content["counts"]).cumsum().tolist()
-                for start, stop in zip(ends[::2], ends[1::2], strict=False):
-                    columns[start:stop] = code
-            return Image.fromarray(columns.reshape(size)).transpose(Image.Transpose.TRANSPOSE)
-        mask = Image.new("L" if len(codes) <= 256 else "I", size)
+        narrow = len(self.names) <= 256
+        if self.is_runs:
+            codes, lengths = stacked(self.layers())
+            columns = codes.astype(np.uint8 if narrow else np.int32).repeat(lengths).reshape(size)
+            return Image.fromarray(columns).transpose(Image.Transpose.TRANSPOSE)
+        mask = Image.new("L" if narrow else "I", size)
         draw = ImageDraw.Draw(mask)
-        for code, shape in layers:
+        for code, shape in self.layers():
             if shape.kind == "click":
                 draw.circle(shape.content, CLICK * min(size), fill=code, outline=code)
             elif shape.kind == "line":
@@ -73,6 +79,8 @@ class Drawing:
     def census(self, size: Size) -> list[tuple[int, str | None, int]]:
         """As `images.census`, with names in the place of colours."""
         names = self.names
+        if self.is_runs:
+            return [(code, names[code], int(n)) for code, n in enumerate(np.bincount(*stacked(self.layers()))) if n]
         return [(code, names[code], count) for code, _, count in images.census(self.mask(size))]
 
 
@@ -216,24 +224,40 @@ def coco_runs(segmentation: Any, size: Size) -> dict[str, Any] | None:
         runs = masks.frPyObjects(segmentation, height, width)
     else:
         runs = {"size": [height, width], "counts": counts.encode("ascii")}
-    lengths = run_lengths(runs["counts"])
+    (lengths,) = run_lengths([runs["counts"]])
     if list(segmentation["size"]) != [height, width] or lengths.min() < 0 or lengths.sum() != width * height:
         raise InputError(f"a run-length mask does not cover its image of {width}x{height}: export it again")
     return runs
 
 
-def run_lengths(counts: bytes) -> np.ndarray:
-    """Outside and inside by turns. They are stored at 5 bits a character, each less the last but one.
-
-    pycocotools would give the whole photo's pixels for each instance, however small.
-    """
-    digits = np.frombuffer(counts, np.uint8).astype(np.int64) - 48
+def run_lengths(compressed: Sequence[bytes]) -> list[np.ndarray]:
+    """Of each mask, outside and inside by turns. They are stored at 5 bits a character, each less the last but one."""
+    digits = np.frombuffer(b"".join(compressed), np.uint8).astype(np.int64) - 48
     ends = np.flatnonzero(digits & 32 == 0)
     if not len(ends) or ends[-1] != len(digits) - 1:
         raise ValueError("its run lengths break off")
-    starts = np.concatenate([[0], ends[:-1] + 1])
-    lengths = ends - starts + 1
+    lengths = np.diff(ends, prepend=-1)
+    starts = ends - lengths + 1
     runs = np.add.reduceat((digits & 31) << 5 * (np.arange(len(digits)) - starts.repeat(lengths)), starts)
     runs -= (digits[ends] & 16 > 0) * (1 << 5 * lengths)
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
-    return runs
+    masks = np.split(runs, ends.searchsorted(np.cumsum(list(map(len, compressed)))[:-1]))
+    for own in masks:
+        own[1::2], own[2::2] = own[1::2].cumsum(), own[2::2].cumsum()
+    return masks
+
+
+def stacked(layers: list[tuple[int, Shape]]) -> tuple[np.ndarray, np.ndarray]:
+    """The codes and lengths of the runs that show, down a photo's columns.
+
+    pycocotools would take a pass over the whole photo for each instance, however small.
+    """
+    groups = batched((shape.content["counts"] for _, shape in layers), 100, strict=False)
+    ends = [lengths.cumsum() for group in groups for lengths in run_lengths(group)]
+    cuts = np.sort(np.concatenate(ends))
+    cuts = np.append(0, cuts[np.diff(cuts, prepend=0) > 0])  # between two of these, no shape begins or ends
+    codes = np.zeros(len(cuts) - 1, np.int32)
+    for (code, _), own in zip(layers, ends, strict=True):
+        places = cuts.searchsorted(own)
+        stops, spans = places[1::2], places[1::2] - places[:-1:2]
+        codes[np.arange(spans.sum()) + (stops - spans.cumsum()).repeat(spans)] = code
+    return codes, np.diff(cuts)
