@@ -84,11 +84,12 @@ def resize(x: Tensor, size: Sequence[int]) -> Tensor:
 def spread(weights: Tensor, size: Sequence[int]) -> Tensor:
     """Share each of the weights (B, K, h, w) out evenly among the cells of another grid that lie under it."""
 
+    def count(n: int) -> Tensor:  # `arange` would write its device into an exported file
+        return weights.new_ones(n, dtype=torch.int64).cumsum(0) - 1
+
     def under(coarse: int, fine: int) -> Tensor:
-        cell, index = (
-            weights.new_ones(n, dtype=torch.int64).cumsum(0) for n in (coarse, fine)
-        )  # from 1, on any device
-        inside = ((index * coarse > (cell[:, None] - 1) * fine) & ((index - 1) * coarse < cell[:, None] * fine)).float()
+        cell, index = count(coarse)[:, None], count(fine)
+        inside = (((index + 1) * coarse > cell * fine) & (index * coarse < (cell + 1) * fine)).float()
         return inside / inside.sum(1, keepdim=True)
 
     return under(weights.shape[2], size[0]).T @ weights @ under(weights.shape[3], size[1])

@@ -399,9 +399,7 @@ def difference(ours: float | None, theirs: float | None) -> str:
 # The command line
 
 BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101")
-NO_GPU = (
-    "This runs on the CPU, where the paper's recipe takes days or weeks. It is meant for a GPU, and a torch with CUDA."
-)
+NO_GPU = "This runs on the CPU, where the paper's recipe takes days. It is meant for a GPU, and a torch with CUDA."
 NEEDS_MORE = "needs the folder cleo_seg beside cleo.py"
 
 

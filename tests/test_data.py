@@ -261,6 +261,9 @@ def test_a_preview_is_no_page_but_a_fourth_channel_is_missed(tmp_path):
     save(tmp_path / "infrared.tif", photo.convert("RGBX"))
     with pytest.raises(data.InputError, match="has 4 channels"):
         images.read_photo(tmp_path / "infrared.tif", True)
+    save(tmp_path / "ink.png", np.dstack([0 * PHOTO, GREY]))
+    with pytest.raises(data.InputError, match="transparency alone"):
+        images.read_photo(tmp_path / "ink.png", True)
 
 
 def test_dark_greys_of_a_colourful_palette_are_indices(tmp_path):

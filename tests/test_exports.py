@@ -76,7 +76,7 @@ def test_folders_by_one_pairing_rule(tmp_path, photo, mask, splits):
         (["train/images/a.png", "train/masks/a.png", "val/a.png", "valid/a.png"], "could be meant"),
         (["pics/a.png", "gt/a.png"], "no folder of a known name"),
         (["images/a.png", "masks/a.png"], '"class 2": 2'),
-        (["images/a.png", "masks/a.png"], 'around scribbles, move their value to "ignore"'),
+        (["images/a.png", "masks/a.png"], 'around scribbles, move 0 to "ignore"'),
         (["train/images/a.png", "val/images/b.png", "val/masks/b.png"], "train holds no photos with labels"),
     ],
 )
@@ -342,6 +342,13 @@ def test_what_a_list_does_not_name_is_void_or_refused(tmp_path):
     assert "undeclared value 3" in refusal(tmp_path, tmp_path / "out", exp="x")
 
 
+def test_a_list_that_lacks_its_background_is_not_read_off_by_one(tmp_path):
+    stripes(tmp_path, "class_names.txt", ["bus"])
+    write(tmp_path / "class_names.txt", "bus\ncar")
+    write(tmp_path / "hierarchy.json", tree({"background": 0, "bus": 1, "car": 2}))
+    assert "counts from 0, but the hierarchy from 1" in refusal(tmp_path, tmp_path / "out", exp="x")
+
+
 def test_cvats_ignored_row_is_void(tmp_path):
     write(tmp_path / "labelmap.txt", "background:0,0,0::\nbus:128,0,0::\nignored:224,224,192::")
     save(tmp_path / "JPEGImages/a.jpg", PHOTO)
@@ -352,7 +359,7 @@ def test_cvats_ignored_row_is_void(tmp_path):
     assert (names_in(tmp_path)[0][0] == np.array(["background", "bus", "void"])[MASK]).all()
 
 
-@pytest.mark.parametrize("ids", [[10**9], range(1, 301)])
+@pytest.mark.parametrize("ids", [[10**9], ["a-1"], range(1, 301)])
 def test_any_coco_ids_and_unused_categories(tmp_path, ids):
     save(tmp_path / "a.jpg", PHOTO)
     categories = [{"id": id, "name": f"c{id}"} for id in ids]

@@ -26,6 +26,10 @@ class ClassList:
 
     def meanings(self, plan: Plan) -> dict[Value, Value]:
         """Each value's name. One that names no class of the hierarchy stays a value, if that is void or unlabelled."""
+        shifted = all(plan.values.get(index) == name for index, name in enumerate(self.names.values(), 1))
+        if shifted and self.names.get(0, BACKGROUND) != BACKGROUND:  # a line is missing, most likely
+            advice = "begin it with background, or take the values out of the hierarchy"
+            raise InputError(f"{self.source} counts from 0, but the hierarchy from 1: {advice}")
         classes = {name.casefold() for name in plan.paths if name != BACKGROUND or name in plan.values.values()}
         aside = (each for each in (*plan.ignore, *plan.unlabelled) if not hierarchy.is_name(each))
         kept = {value: value for value in aside if self.names.get(value, "").casefold() not in classes}
@@ -41,11 +45,11 @@ def unsaid(names: dict[Value, str]) -> dict[Value, str]:
 
 def entry(rows: Rows, used: Collection[str], experiment: str) -> hierarchy.Entry:
     """A hierarchy that learns all classes as one task or, if they are too many, the `used` ones."""
-    if len(dict(rows)) >= hierarchy.MAX_CLASSES:
+    if len({BACKGROUND, *dict(rows)}) > hierarchy.MAX_CLASSES:
         rows = [row for row in rows if row[0] in used]
     # Names decide, so the values are only for the record. They are left out unless each is one class's.
     names = {value: name for name, value in rows if value is not None}
-    in_range = all(isinstance(value, str) or 0 <= value < 2**16 for value in names)
+    in_range = all(isinstance(value, str) or value < 2**16 for value in names)
     if not (in_range and all(value is not None and names[value] == name for name, value in rows)):
         names = {}
     spellings = {name.casefold(): name for name, _ in reversed(rows)}

@@ -15,10 +15,7 @@ from cleo_seg.reading.hierarchy import Entry, is_name
 from cleo_seg.reading.scan import Checked, Scan
 from cleo_seg.runs.checkpoints import Checkpoint
 
-SCRIBBLES = (
-    'every pixel of "background" is learned as none of the classes. If those are only unpainted, as around scribbles, '
-    'move their value to "ignore", as you would that of any other unlabelled pixels'
-)
+SCRIBBLES = 'that teaches 0 as background. If such pixels are only unpainted, as around scribbles, move 0 to "ignore"'
 
 
 @dataclass

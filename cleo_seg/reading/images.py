@@ -15,6 +15,7 @@ from cleo_seg.data import MAX_SIDE, InputError
 
 MAX_PIXELS = 89_000_000
 FORMATS = ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF"]
+PREVIEW_OR_ALPHA = 0b101  # kinds of a TIFF's page
 MODES = ("1", "L", "LA", "I", "P", "RGB", "RGBA")  # of masks
 TRANSPARENT = "has transparent pixels, whose class is unclear: give each a value or colour"
 DAMAGE = (OSError, SyntaxError, ValueError, IndexError, KeyError, TypeError, EOFError, struct.error)
@@ -46,7 +47,7 @@ def unread_part(image: Any) -> str | None:
     if (channels := image.tag_v2.get(ExifTags.Base.SamplesPerPixel, 1)) > len(image.getbands()):
         return f"{channels} channels"
     further: Any = islice(ImageSequence.Iterator(image), 1, None)
-    several = any(not page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1 for page in further)
+    several = any(not page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & PREVIEW_OR_ALPHA for page in further)
     image.seek(0)
     return "several pages" if several else None
 
@@ -85,6 +86,10 @@ def as_rgb(photo: Image.Image, upright: bool, bits: int = 16) -> Image.Image:
         photo = turn_upright(photo)
     if photo.mode in ("I", "F"):
         raise ValueError("its pixels have 32 bits and no known range")
+    if photo.mode in ("LA", "RGBA"):
+        *colours, (least, most) = np.array(photo.getextrema())
+        if least < most and not np.ptp(colours, 1).any():
+            raise ValueError("its picture lies in its transparency alone: save it on a background")
     if colour_16 and np.asarray(photo.convert("RGB")).max() < 16:  # Pillow keeps only the upper 8 bits
         raise ValueError("it is 16-bit colour, but uses at most 12 bits: scale it to 8")
     if photo.mode.startswith("I;16"):  # convert() would clip these to white

@@ -18,7 +18,7 @@ PHOTOS = ("images", "image", "imgs", "img", "img_dir", "photos", "jpegimages")
 MASKS = ("masks", "mask", "labels", "label", "annotations", "ann_dir", "segmentationclasspng", "segmentationclass")
 ADVICE = "put photos in train/images and their masks in train/masks/NAME.png, or give an export of labelme or COCO JSON"
 MAX_FOLDERS = 32  # of a path in a COCO file, from its end
-OTHER_LABELS = {".txt": "YOLO's text labels", ".xml": "XML labels", ".npy": "arrays", ".mat": "arrays"}
+OTHER_LABELS = {".txt": "YOLO's text labels", ".xml": "XML labels", ".npy": "Arrays", ".mat": "Arrays"}
 
 
 class Pair(NamedTuple):
@@ -84,13 +84,14 @@ def own(root: Path, found: Found, wanted: Collection[str]) -> None:
 
 def without_labels(folder: Path) -> str:
     """What was found, and what is read."""
-    kinds = Counter(path.suffix.lower() for _, path in files_in(folder))
+    paths = [path for _, path in files_in(folder)]
+    photos = {path.stem for path in paths if path.suffix.lower() in PHOTO_TYPES}
+    unread = (OTHER_LABELS[path.suffix] for path in paths if path.suffix in OTHER_LABELS and path.stem in photos)
+    kinds = Counter(path.suffix.lower() or "other" for path in paths).most_common()
+    counted = a_few(f"{count} {kind}" for kind, count in kinds) or "no files"
     holds = a_few((entry.name for entry in entries(folder)), 8) or "nothing"
-    counted = a_few(f"{count} {kind or 'other'}" for kind, count in kinds.most_common())
-    other = next(
-        (f" {OTHER_LABELS[kind]} are not read, so convert them:" for kind in kinds if kind in OTHER_LABELS), ""
-    )
-    return f"{folder} holds no photos with labels, only {holds} (files: {counted or 0}):{other} {ADVICE}"
+    why = next((f". {kind} are not read, so convert them" for kind in unread), "")
+    return f"{folder} holds no photos with labels, only {holds} ({counted}){why}: {ADVICE}"
 
 
 def subfolders(folder: Path, names: Collection[str] | None = None) -> list[Path]:
@@ -196,9 +197,9 @@ def add_class_lists(root: Path, found: Found) -> None:
 
     def list_for(folder: Path, mask: Path) -> classlists.ClassList | None:
         if folder not in nearest:
-            nearest[folder] = classlists.find(folder, mask) or (
-                None if folder == root else list_for(folder.parent, mask)
-            )
+            nearest[folder] = classlists.find(folder, mask)
+            if not nearest[folder] and root in folder.parents:
+                nearest[folder] = list_for(folder.parent, mask)
         return nearest[folder]
 
     for pairs in found.splits.values():
@@ -280,7 +281,7 @@ def add_coco(root: Path, found: Found) -> bool:
                 raise InputError(f"both {sources[split]} and {path} are for one split: merge them, or remove one")
             drawings, categories = shapes.coco(path, content, found.notes)
             del content
-            found.classes += [(label, number) for number, label in categories.items()]
+            found.classes += [(name, int(id) if str(id).isdecimal() else None) for id, name in categories.items()]
             add_drawings(root, path, split, drawings, found)
     return bool(sources)
 

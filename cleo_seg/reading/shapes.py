@@ -165,7 +165,7 @@ def coco_masks() -> Any:
     return mask
 
 
-def coco(path: Path, content: dict[str, Any], notes: list[str]) -> tuple[dict[str, Drawing], dict[int, str]]:
+def coco(path: Path, content: dict[str, Any], notes: list[str]) -> tuple[dict[str, Drawing], dict[Any, str]]:
     """The drawing for each photo's file name, and each id's class. An object without a mask leaves its box void."""
     with understood(path, "COCO JSON"):
         names = {category["id"]: hierarchy.parse_name(category["name"]) for category in content["categories"]}
@@ -206,7 +206,7 @@ def coco(path: Path, content: dict[str, Any], notes: list[str]) -> tuple[dict[st
         headings = {category.get("supercategory") for category in content["categories"] if category["id"] != 0}
         if 0 not in used and any(each["id"] == 0 and each["name"] in headings for each in content["categories"]):
             del names[0]
-        return drawings, {int(number): name for number, name in names.items()}
+        return drawings, names
 
 
 def coco_runs(segmentation: Any, size: Size) -> dict[str, Any] | None:

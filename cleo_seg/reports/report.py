@@ -17,6 +17,7 @@ from cleo_seg.errors import printable
 from cleo_seg.reading import hierarchy
 from cleo_seg.reading.scan import Checked, Scaled
 from cleo_seg.reports import pictures
+from cleo_seg.runs import migration
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine
 
@@ -84,7 +85,7 @@ def settings_text(results: dict[str, Seeds], entry: dict[str, Any]) -> list[str]
     users: dict[str, list[str]] = {}
     remarks = []
     for name, seeds in results.items():
-        stored = seeds[0]["settings"]
+        stored = migration.mirrored(seeds[0]["settings"])
         used = {key: hierarchy.setting(key, stored[key]) for key in Recipe._fields if key in stored}
         if len(seeds) > 1:
             used["seed"] = " ".join(str(seed_of(result)) for result in seeds)
