@@ -67,7 +67,7 @@ def generate(root: Path, count: int, size: tuple[int, int], suffix: str, values:
             if index >= 4:
                 path.symlink_to(Path(pattern.format(index % 4)).name)
         if index < 4:
-            draw = np.random.default_rng(index)
+            draw = np.random.default_rng([index, count])  # or the painted photos would be all of the survey
             # Noise at every scale, as in a photograph: a smooth picture would decode twice as fast.
             grids = ((size[1] // step + 1, size[0] // step + 1, 3) for step in (64, 8, 2))
             layers = [Image.fromarray(draw.integers(0, 256, grid, np.uint8)).resize(size) for grid in grids]

@@ -42,13 +42,12 @@ def conduct(args: Namespace, machine: Machine) -> None:
         machine.say(cleo.NO_GPU)
     folder, splits = args.out / plan.name, (samples.training, samples.validation)
     shared = identity.of_command(plan, samples.as_given, args.checkpoint, seeds[0].weights, machine.float32)
-    common = dict[str, Any](data=samples, start=start, identity=shared, scored_on=identity.of_samples(splits[1]))
+    common = dict[str, Any](machine=machine, data=samples, start=start, identity=shared)
+    common["scored_on"] = identity.of_samples(splits[1])
     runs = []
     for recipe, each in product(seeds, chosen):
         kind = ScoringRun if only_scores else CleaveRun if each.cleaves else StoredRun
-        runs.append(
-            kind(each.name, each.method, samples.plan, recipe, *splits, machine=machine, variant=each, **common)
-        )
+        runs.append(kind(each.name, each.method, samples.plan, recipe, *splits, variant=each, **common))
     with ExitStack() as held:
         if machine.rank == 0:
             claim(folder, runs, args, entry.get("recipe", {}), held)

@@ -67,9 +67,8 @@ def hierarchy_for(root: Path, file: Path | None, start: Checkpoint) -> tuple[Pla
     if entry.get("layout") in READERS:
         with suppress(InputError):  # tools export in VOC's layout too, with a list of their own classes
             pairs = READERS[entry["layout"]](root, [])["val"]
-            if pairs and not any(
-                map(classlists.lists_in, (up for up in pairs[0][1].parents if up.is_relative_to(root)))
-            ):
+            folders = [up for _, mask in pairs[:1] for up in mask.parents if up.is_relative_to(root)]
+            if pairs and not any(map(classlists.lists_in, folders)):
                 return hierarchy.parse(start.experiment, entry), entry["layout"]
     return None, "own"
 
