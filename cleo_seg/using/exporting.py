@@ -104,7 +104,7 @@ def as_onnx(program: ExportedProgram, classes: str) -> tuple[bytes, Runner | Non
 
 
 def try_out(runner: Runner, whole: Whole) -> None:
-    """An exporter may bake in what held for its example. So the batch is one, and the photo tiny, or square and even."""
+    """An exporter may bake in what held for its example. So the batch is one, and the photo tiny or square."""
     for size in ((5, 3), (256, 256)):
         images = F.interpolate(torch.rand(1, 3, 5, 5, generator=torch.Generator().manual_seed(0)), size)
         try:
