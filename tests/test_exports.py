@@ -383,6 +383,9 @@ def test_predicted_masks_go_by_their_own_list_beside_the_users_own(trained, farm
             path.rename(folder.parent / path.name)
     problems = run("--data", farm, "--check").err
     assert "0.png could be numbered as in" in problems and "a.png" not in problems
+    (farm / "hierarchy.json").unlink()
+    write(farm / "class_names.txt", "background\ncow\nsheep\ncar\nbus\nbicycle")
+    assert "0.png could be numbered as in" in run("--data", farm, "--check").err
 
 
 def test_a_run_does_not_go_on_under_another_class_list(tmp_path):

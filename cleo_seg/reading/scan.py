@@ -70,7 +70,7 @@ class Scan:
     """What a folder's files hold, which is remembered until one changes. Problems are added to `found.problems`."""
 
     def __init__(self, root: Path, found: Found, own_data: bool) -> None:
-        self.found = found
+        self.root, self.found = root, found
         memory = files.cache_folder() / files.digest([__version__, str(root.resolve()), own_data])
         known, fresh = {}, {}
         with suppress(OSError, ValueError):
@@ -153,7 +153,7 @@ class Scan:
                     pixels[values[code]] += count
                 names |= {name: sample.mask for name in pixels if isinstance(name, str) and name not in table}
                 splits[split].append(replace(sample, pixels=dict(pixels), values=values, bits=bits or 16))
-        self.found.problems += strangers(splits["train"] + splits["val"], plan)
+        self.found.problems += strangers(splits["train"] + splits["val"], plan, self.root)
         return hierarchy.with_names(plan, names, self.found.problems), splits["train"], splits["val"]
 
 
@@ -188,21 +188,19 @@ def values_in(sample: Checked, table: Table) -> dict[int, Value]:
     return {code: code if code in table and rgb not in table else rgb for code, rgb in shown.items()}
 
 
-def strangers(samples: list[Checked], plan: Plan) -> Iterator[str]:
-    """Masks that lie among predicted ones but show no sign of being one, where that changes what they mean."""
-    predicted = {sample.listed for sample in samples if sample.mode == "palette"}
-    for sample in samples:
-        if sample.mode != "palette" and sample.listed in predicted and sample.listed and sample.listed.is_predicted:
-            source = sample.listed.source
-            overlay = source.parent / "overlays" / sample.mask.relative_to(source.parent).with_suffix(".jpg")
-            differs = any(
-                name not in plan.paths.get(plan.values.get(code, ""), [name]) for code, name in sample.values.items()
-            )
-            if differs and not overlay.exists():
-                yield (
-                    f"{sample.mask} could be numbered as in {source}, or as in the hierarchy: keep predicted masks "
-                    "with their palette, and with that file in a subfolder of their own"
-                )
+def strangers(samples: list[Checked], plan: Plan, root: Path) -> Iterator[str]:
+    """Masks among predicted ones that have neither their palette nor an overlay, if they may be numbered otherwise."""
+    for listed in dict.fromkeys(sample.listed for sample in samples if sample.mode == "palette"):
+        if not (listed and listed.is_predicted):
+            continue
+        folder = listed.source.parent
+        has_rival = any(classlists.lists_in(above) for above in folder.parents if above.is_relative_to(root))
+        for sample in (each for each in samples if each.listed is listed and each.mode != "palette"):
+            by_value = ((name, plan.paths.get(plan.values.get(code, ""))) for code, name in sample.values.items())
+            differs = has_rival or any(path and name not in path for name, path in by_value)
+            if differs and not (folder / "overlays" / sample.mask.relative_to(folder).with_suffix(".jpg")).exists():
+                advice = "keep predicted masks with their palette, and with that file in a subfolder of their own"
+                yield f"{sample.mask} could be numbered as in {listed.source}, or as your own masks are: {advice}"
 
 
 def reads_numbers(table: Table) -> bool:
