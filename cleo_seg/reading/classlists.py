@@ -1,7 +1,7 @@
 """The class names that labels bring along: lists that name masks' values, and a hierarchy made of such names."""
 
 import csv
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,10 +43,11 @@ def unsaid(names: dict[Value, str]) -> dict[Value, str]:
     return {value: name for value, name in usual.items() if value not in names and name not in names.values()}
 
 
-def entry(rows: Rows, used: Collection[str], experiment: str) -> hierarchy.Entry:
+def entry(rows: Rows, used: Iterable[str | None], experiment: str) -> hierarchy.Entry:
     """A hierarchy that learns all classes as one task or, if they are too many, the `used` ones."""
     if len({BACKGROUND, *dict(rows)}) > hierarchy.MAX_CLASSES:
-        rows = [row for row in rows if row[0] in used]
+        in_use = set(used)
+        rows = [row for row in rows if row[0] in in_use]
     # Names decide, so the values are only for the record. They are left out unless each is one class's.
     names = {value: name for name, value in rows if value is not None}
     in_range = all(isinstance(value, str) or value < 2**16 for value in names)
@@ -64,6 +65,11 @@ def entry(rows: Rows, used: Collection[str], experiment: str) -> hierarchy.Entry
 
 def lists_in(folder: Path) -> list[Path]:
     return [path for name, path in files_in(folder, deep=False) if name.lower() in FILE_NAMES]
+
+
+def any_above(path: Path, root: Path) -> bool:
+    """Whether a list lies in a folder that holds `path`, up to `root`."""
+    return any(lists_in(folder) for folder in path.parents if folder.is_relative_to(root))
 
 
 def find(folder: Path, mask: Path) -> ClassList | None:

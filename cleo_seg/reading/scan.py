@@ -110,18 +110,19 @@ class Scan:
 
     def entry(self, experiment: str) -> hierarchy.Entry:
         """A hierarchy of the labels' own names."""
-        used: set[Any] = set()
+        if unnamed := next((sample for sample in self.every if not (sample.listed or sample.drawing)), None):
+            advice = "put their class list beside them, or give the values in a hierarchy.json"
+            raise InputError(f"nothing names the values of {unnamed.mask} and its like: {advice}")
+        return classlists.entry(self.found.classes, self.names_in_use(), experiment)
+
+    def names_in_use(self) -> Iterator[str | None]:
         for sample in self.every:
-            if sample.listed:
+            if sample.drawing:
+                yield from sample.drawing.names
+            elif sample.listed:
                 with suppress(InputError):  # `read` says so
                     values = values_in(sample, dict.fromkeys(sample.listed.names, 0))
-                    used.update(map(sample.listed.names.get, values.values()))
-            elif sample.drawing:
-                used.update(sample.drawing.names)
-            else:
-                advice = "put their class list beside them, or give the values in a hierarchy.json"
-                raise InputError(f"nothing names the values of {sample.mask} and its like: {advice}")
-        return classlists.entry(self.found.classes, used, experiment)
+                    yield from map(sample.listed.names.get, values.values())
 
     def read(self, plan: Plan, bits: int | None) -> tuple[Plan, list[Checked], list[Checked]]:
         """The plan with the labels' names, and the samples for training and for validation.
@@ -194,7 +195,7 @@ def strangers(samples: list[Checked], plan: Plan, root: Path) -> Iterator[str]:
         if not (listed and listed.is_predicted):
             continue
         folder = listed.source.parent
-        has_rival = any(classlists.lists_in(above) for above in folder.parents if above.is_relative_to(root))
+        has_rival = classlists.any_above(folder, root)
         for sample in (each for each in samples if each.listed is listed and each.mode != "palette"):
             by_value = ((name, plan.paths.get(plan.values.get(code, ""))) for code, name in sample.values.items())
             differs = has_rival or any(path and name not in path for name, path in by_value)

@@ -138,10 +138,11 @@ def labelme_shapes(given: list[dict[str, Any]]) -> Iterator[Shape]:
         low, high = points.min(0), points.max(0)
         if kind == "rectangle":
             yield Shape(name, kind, 0, [*low.tolist(), *high.tolist()])
-        elif kind in ("circle", *POINTS):
-            radius = math.dist(*points) if kind == "circle" else STROKE / 2
-            for centre in points[:1] if kind == "circle" else points:
-                yield Shape(name, "ellipse", 0, [*(centre - radius).tolist(), *(centre + radius).tolist()])
+        elif kind == "circle":
+            centre, rim = points
+            yield disc(name, centre, math.dist(centre, rim))
+        elif kind in POINTS:
+            yield from (disc(name, centre, STROKE / 2) for centre in points)
         elif kind == "mask":
             png = base64.b64decode(raw["mask"])
             Image.open(io.BytesIO(png), formats=["PNG"]).load()
@@ -152,6 +153,10 @@ def labelme_shapes(given: list[dict[str, Any]]) -> Iterator[Shape]:
             raise InputError(f"a {kind} of {name!r} has too few points: redraw or delete it")
         else:
             yield Shape(name, "line" if "line" in kind else "polygon", 0, points.ravel().tolist())
+
+
+def disc(name: str, centre: np.ndarray, radius: float) -> Shape:
+    return Shape(name, "ellipse", 0, [*(centre - radius).tolist(), *(centre + radius).tolist()])
 
 
 # COCO
@@ -213,9 +218,8 @@ def coco_runs(segmentation: Any, size: Size) -> dict[str, Any] | None:
     """Polygons or run lengths as compressed run lengths. pycocotools trusts its input, so that is checked."""
     masks, (width, height) = coco_masks(), size
     if isinstance(segmentation, list):
-        lone = not any(
-            isinstance(part, list) and len(part) != 2 for part in segmentation
-        )  # a list of numbers or points
+        # A lone polygon may come as a plain list of numbers, or of points.
+        lone = not any(isinstance(part, list) and len(part) != 2 for part in segmentation)
         polygons = map(coordinates, [segmentation] if lone else segmentation)
         outlines = [points.ravel() for points in polygons if len(points) >= 3]  # fewer enclose nothing
         return masks.merge(masks.frPyObjects(outlines, height, width)) if outlines else None

@@ -36,7 +36,7 @@ def add(args: Namespace, machine: Machine) -> None:
     if args.check:
         return machine.say("No problems found.")
     painted, picture = folder.training if folder else [], args.out.with_suffix(".png")
-    labels = [[folder.paths, [folder.table[value] for value in each.pixels]] for each in painted if folder]
+    labels = folder and [folder.paths, [[folder.table[value] for value in each.pixels] for each in painted]]
     photos = list(map(identity.of_samples, (painted, unpainted, without)))
     origin = check_output(args, ["add", names, args.parent, labels, photos])
     outputs.check(picture)  # it only shows --out, so it goes where that may

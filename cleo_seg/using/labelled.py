@@ -67,8 +67,7 @@ def hierarchy_for(root: Path, file: Path | None, start: Checkpoint) -> tuple[Pla
     if entry.get("layout") in READERS:
         with suppress(InputError):  # tools export in VOC's layout too, with a list of their own classes
             pairs = READERS[entry["layout"]](root, [])["val"]
-            folders = [up for _, mask in pairs[:1] for up in mask.parents if up.is_relative_to(root)]
-            if pairs and not any(map(classlists.lists_in, folders)):
+            if pairs and not classlists.any_above(pairs[0][1], root):
                 return hierarchy.parse(start.experiment, entry), entry["layout"]
     return None, "own"
 
@@ -89,13 +88,13 @@ def matched(plan: Plan, adding: Sequence[str], known: list[str], root: Path) -> 
     # Where pixels are unlabelled, a class that has a leaf without a value is painted only in part.
     unpainted = set(plan.leaves) - set(plan.values.values()) if plan.unlabelled else set()
     partial = {name for leaf in unpainted for name in plan.paths[leaf]}
-    theirs = [name for leaf in plan.values.values() for name in plan.paths[leaf] if name not in partial]
+    theirs = dict.fromkeys(name for leaf in plan.values.values() for name in plan.paths[leaf] if name not in partial)
     ours: dict[str, str] = {}
     for name in [*known, *adding]:
         if (meant := hierarchy.parse_name(name, theirs)) in theirs:
             ours[meant] = meant if ours.get(meant) == meant else name
         elif name in adding:
-            raise InputError(f"{root} gives {name!r} no value: its classes are {a_few(dict.fromkeys(theirs), 30)}")
+            raise InputError(f"{root} gives {name!r} no value: its classes are {a_few(theirs, 30)}")
     kept = {value: tuple(ours[n] for n in plan.paths[leaf] if n in ours) for value, leaf in plan.values.items()}
     paths = list(dict.fromkeys([(), *kept.values()]))
     if len(paths) > VOID:

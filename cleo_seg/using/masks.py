@@ -9,6 +9,7 @@ from cleo_seg.data import PHOTO_TYPES, Files, InputError, Plan, files_in, named
 from cleo_seg.errors import a_few, printable
 from cleo_seg.predict import Segmenter
 from cleo_seg.reading import hierarchy, images
+from cleo_seg.reading.classlists import PREDICTED
 from cleo_seg.reports import pictures
 from cleo_seg.runs.checkpoints import Checkpoint
 from cleo_seg.speed.machine import Machine
@@ -61,12 +62,13 @@ def check_pair(out: Path, name: str, photo: Path, model: str, redo: bool) -> lis
 
 def write_lists(out: Path, plan: Plan, photos: Files, model: str, redo: bool) -> None:
     """They speak for all masks in the folder, so those that stay must keep their meaning."""
-    classes, listed = plan.channels(plan.last), out / "classes.json"
+    classes, listed = plan.channels(plan.last), out / PREDICTED
     lists = {listed: classes, out / "values.json": legend(plan)}
-    changed = {path: new for path, new in lists.items() if not path.exists() or files.read_json(path) != new}
+    present = {path: files.read_json(path) for path in lists if path.exists()}
+    changed = {path: new for path, new in lists.items() if present.get(path) != new}
     for path in changed:
         outputs.check(path)
-    before = files.read_json(listed) if listed.exists() else None
+    before = present.get(listed)
     if before is None or before != classes[: len(before)]:
         if before and named(files_in(out), (".png",), []).keys() - photos.keys():
             raise InputError(f"{listed} lists other classes: choose another --out")
@@ -90,7 +92,7 @@ def find_photos(source: Path, out: Path, machine: Machine) -> Files:
     if out.resolve() == source.resolve():
         raise InputError(f"{out} holds the photos: choose another --out for the masks")
     listing = list(files_in(source))
-    if out.resolve().is_relative_to(source.resolve()) and (out / "classes.json").exists():
+    if out.resolve().is_relative_to(source.resolve()) and (out / PREDICTED).exists():
         listing = [(name, path) for name, path in listing if not path.resolve().is_relative_to(out.resolve())]
     problems: list[str] = []
     photos = {source.stem: source} if source.is_file() else named(listing, PHOTO_TYPES, problems)
