@@ -234,6 +234,16 @@ def test_gradient_by_taps_is_the_convolutions(side, rate):
     close(*((y, *torch.autograd.grad(y, inputs, upstream)) for y in (ours, theirs)))
 
 
+@pytest.mark.parametrize(("rate", "size"), [(1, (8, 8)), (1, (9, 14)), (2, (13, 10)), (2, (16, 5))])
+def test_winograds_convolution_is_the_plain_one(rate, size):
+    conv, x = torch.nn.Conv2d(64, 24, 3, 1, rate, rate, bias=False), torch.randn(8, 64, *size).requires_grad_()
+    theirs, upstream = conv(x), torch.randn(8, 24, *size) / 10
+    layers.speed_up(conv)
+    with mock.patch.object(F, "conv2d", None):
+        ours = conv(x)
+    close(*((y, *torch.autograd.grad(y, (x, conv.weight), upstream)) for y in (ours, theirs)), 2e-4)
+
+
 def test_a_fast_convolution_is_still_one_and_heeds_a_bias():
     conv, x = torch.nn.Conv2d(3, 2, 1, bias=False).bfloat16(), torch.zeros(1, 3, 4, 4).bfloat16()
     layers.speed_up(conv)

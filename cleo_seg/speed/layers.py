@@ -11,15 +11,24 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.models.segmentation.deeplabv3 import ASPPPooling
 
 from cleo_seg.model import Branches
+from cleo_seg.speed.winograd import WinogradConv
 
 
 def speed_up(net: nn.Module) -> None:
     """Give layers a faster `forward`. Weights and their names stay as they are."""
-    for module in net.modules():
+    for module in list[Any](net.modules()):
         if is_plain(module, ASPPPooling):
             module.__class__ = ImagePooling
-        elif is_plain(module, nn.Conv2d) and TapConv.suits(module):
-            module.__class__ = TapConv
+        elif is_plain(module, nn.Conv2d) and keeps_size(module):
+            module.__class__ = WinogradConv if module.kernel_size[0] == 3 and module.dilation[0] <= 2 else TapConv
+
+
+def keeps_size(conv: Any) -> bool:
+    """Whether it is a usual 1x1 or 3x3 convolution with stride 1, and padded to its reach."""
+    (side, _), (rate, _) = conv.kernel_size, conv.dilation
+    square = (conv.kernel_size, conv.dilation, conv.padding) == ((side,) * 2, (rate,) * 2, (side // 2 * rate,) * 2)
+    usual = conv.bias is None and (conv.stride, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
+    return square and usual and side in (1, 3)
 
 
 def freeze(net: Any, device: torch.device, dtype: torch.dtype) -> Any:
@@ -62,17 +71,11 @@ class ImagePooling(ASPPPooling):
 
 
 class TapConv(nn.Conv2d):
-    """A convolution with stride 1 that keeps the size, whose gradient is faster in bfloat16 on a CPU."""
-
-    @staticmethod
-    def suits(conv: Any) -> bool:
-        (side, _), (rate, _) = conv.kernel_size, conv.dilation
-        square = (conv.kernel_size, conv.dilation, conv.padding) == ((side,) * 2, (rate,) * 2, (side // 2 * rate,) * 2)
-        usual = conv.bias is None and (conv.stride, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
-        return square and usual and (side == 1 or (side == 3 and rate > 2))
+    """A 1x1 or widely dilated convolution, whose gradient is faster on a CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and x.dtype == torch.bfloat16 and self.bias is None:  # folding a norm in gives it one
+        pays = x.dtype == torch.bfloat16 or self.dilation[0] > 2
+        if x.is_cpu and pays and self.bias is None:  # folding a norm in gives it one
             return GradientByTaps.apply(x, self.weight.to(x.dtype), self.padding, self.dilation)
         return super().forward(x)
 
