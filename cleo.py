@@ -19,7 +19,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from functools import partial
+from itertools import batched, chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -52,7 +53,7 @@ def follow_protocol(run: Run) -> None:
     """Take one method through its tasks: choose the images, learn, score."""
     for task in run.tasks_left():
         afresh = task == 0 or isinstance(run.method, methods.Joint)
-        images = run.plan.images_for(task, run.training, afresh)
+        images = run.plan.images_for(task, run.plan.available(task, run.training, run.recipe.protocol), afresh)
         run.advance(data.Crops(images, run.plan.training_labels(task, afresh), run.recipe, task))
         run.record(score(run, task))
     run.finish()
@@ -82,7 +83,7 @@ def learn(run: Run, crops: data.Crops, net: model.DeepLab | None) -> model.DeepL
     )
     with machine.shortcuts():
         method.to(machine.device).prepare(task)
-    return train(run, crops, net, teacher if method.distils else None, method, recipe.lr[1])
+    return train(run, crops, net, teacher, method, recipe.lr[1])
 
 
 def train(
@@ -91,6 +92,7 @@ def train(
     recipe, machine = run.recipe, run.machine
     options = run.options if method is run.method else {}  # a first task is the same for all methods
     student, parent = machine.student(net, method), torch.tensor(run.plan.parents(crops.task)).to(machine.device)
+    make_step = partial(methods.Step, parent=parent, net=student, old_net=teacher)
     weights = [weight for weight in nn.ModuleList([net, method]).parameters() if weight.requires_grad]
     optimizer = torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=1e-4, nesterov=True, fused=True)
 
@@ -100,8 +102,8 @@ def train(
         reseed(recipe.seed, crops.task, epoch)
         for iteration, (images, labels) in enumerate(islice(batches, crops.steps), epoch * crops.steps):
             optimizer.param_groups[0]["lr"] = rate * (1 - iteration / (recipe.epochs * crops.steps)) ** 0.9
-            old_maps = teacher(images) if teacher else []
-            step = methods.Step(labels=labels, maps=student(images), old_maps=old_maps, parent=parent)
+            old_maps = teacher(images) if teacher and method.distils else []
+            step = make_step(images=images, labels=labels, maps=student(images), old_maps=old_maps)
             with machine.shortcuts():
                 loss = method.loss(step, **options)
             del step, old_maps  # frees the maps that the backward pass does not need
@@ -121,7 +123,10 @@ def score(run: Run, task: int) -> Scores:
     """Over the whole validation split. A class without pixels in it has no IoU."""
     machine, predict, names = run.machine, run.predictor(), run.plan.channels(task)
     wholes = data.Wholes(run.validation, run.plan.scoring_labels(task), run.recipe)
-    pairs = ((truth, predict(image, truth.shape[1:])) for image, truth in machine.load(wholes))
+    at_once = 8 if (run.recipe.scale, run.recipe.score) == ("fit", "center") else 1  # only these have one size
+    batches = [list(keys) for keys in batched(range(len(wholes)), at_once, strict=False)]
+    loaded = machine.load(wholes, batches if at_once > 1 else None)
+    pairs = ((truth, predict(images, truth.shape[1:])) for images, truth in loaded)
     percent, pixels = iou(machine.total(confusion_matrix(pairs, machine.device)).cpu(), len(names))
     return {
         "task": task,
@@ -291,6 +296,17 @@ def means(iou: dict[str, float | None], plan: data.Plan) -> Results:
     }
 
 
+def forgetting(tasks: list[Scores], plan: data.Plan) -> dict[str, float]:
+    """How far each class's IoU ends below its best after an earlier task in which it stood for the same pixels."""
+    *earlier, last = tasks
+    final, lost = plan.owned(last["task"]), dict[str, float]()
+    for scores in earlier:
+        for name, leaves in plan.owned(scores["task"]).items():
+            if leaves == final[name] and None not in (scores["iou"][name], last["iou"][name]):
+                lost[name] = max(scores["iou"][name] - last["iou"][name], lost.get(name, -math.inf))
+    return lost
+
+
 def in_brief(scores: Scores) -> str:
     present = [value for value in scores["iou"].values() if value is not None]
     verdict = f"mIoU {cell(mean(present))} over {len(present)} classes" if present else "no validation pixels to score"
@@ -317,9 +333,13 @@ class Table(NamedTuple):
         return "\n\n".join(filter(None, [f"## {self.title}", self.note, "\n".join([header, rule, *body])]))
 
 
-def tables(plan: data.Plan, results: dict[str, list[Results]], entry: dict[str, Any]) -> Iterator[Table]:
+def tables(
+    plan: data.Plan, results: dict[str, list[Results]], entry: dict[str, Any], training: Sequence[data.Sample] = ()
+) -> Iterator[Table]:
     """`results` has each method's, one for each seed. `entry` is the dataset's, with the published figures."""
-    published = entry.get("published", {}).get(plan.name, {})
+    disjoint = any(seeds[0]["settings"].get("protocol") == "disjoint" for seeds in results.values())
+    figures = entry.get("published", {})
+    published = figures.get(plan.name + ", disjoint" * disjoint, {})
     for name, seeds in results.items():
         yield class_table(plan, name, seeds, published.get(name, {}).get("iou"))
 
@@ -337,8 +357,12 @@ def tables(plan: data.Plan, results: dict[str, list[Results]], entry: dict[str, 
     )
     yield Table("mIoU after the last task", note, by_task)
     yield Table("mIoU of each group", "", by_group)
+    if several := {name: seeds for name, seeds in results.items() if len(seeds[0]["tasks"]) > 1}:
+        yield forgetting_table(plan, several)
     if published:
-        yield published_table(plan, results, published)
+        augmented = any(sample.mask.parent.name.lower() == "segmentationclassaug" for sample in training)
+        comparable = augmented or entry.get("layout") != "voc"
+        yield published_table(plan, results, published, figures.get("source", ""), comparable)
 
 
 def class_table(plan: data.Plan, method: str, seeds: list[Results], published: list[dict[str, float]] | None) -> Table:
@@ -356,22 +380,38 @@ def class_table(plan: data.Plan, method: str, seeds: list[Results], published: l
     return Table(f"IoU of each class after each task: {method}", note, rows, 2)
 
 
-def published_table(plan: data.Plan, results: dict[str, list[Results]], published: dict[str, Any]) -> Table:
+def forgetting_table(plan: data.Plan, results: dict[str, list[Results]]) -> Table:
+    rows = [["method", *(f"task {task}" for task in range(plan.last)), "all"]]
+    for name, seeds in results.items():
+        losses = [forgetting(each["tasks"], plan) for each in seeds]
+        by_task = ([*(mean(map(lost.get, names)) for names in plan.tasks[:-1]), mean(lost.values())] for lost in losses)
+        rows.append([name, *across(by_task)])
+    note = (
+        "A class's best earlier IoU less its last one, in the mean over the classes that each task named.\n"
+        "A parent counts only from its last split on, as it stood for other pixels before."
+    )
+    return Table("Forgetting", note, rows)
+
+
+def published_table(
+    plan: data.Plan, results: dict[str, list[Results]], published: dict[str, Any], source: str, comparable: bool
+) -> Table:
     rows = [["method", *(f"task {task}" for task in range(plan.last + 1)), "all (paper)"]]
-    for name, given in published.items():
+    for method, given in published.items():
         figures = given if "all_paper" in given else means(given["iou"][-1], plan)
-        theirs = [*figures["by_task_paper"], figures["all_paper"]]
-        rows.append([f"{name}, published", *map(cell, theirs)])
-        if name in results:
+        theirs = [*figures.get("by_task_paper", [None] * len(plan.tasks)), figures["all_paper"]]
+        rows.append([f"{method}, published", *("" if figure is None else cell(figure) for figure in theirs)])
+        for name in (name for name in results if name.partition("@")[0] == method):
             ours = [[*each["by_task_paper"], each["all_paper"]] for each in results[name]]
             gaps = map(difference, map(mean, zip(*ours, strict=True)), theirs, strict=True)
             rows.append([f"{name}, measured", *across(ours)])
-            rows.append([f"{name}, difference", *gaps])
-    note = (
-        "Published: the supplement's Table 1, or means of its Table 3. All rows average in the paper's way.\n"
-        "The supplement gives no training recipe, so a difference may lie in that."
-    )
-    return Table("Beside the published figures", note, rows)
+            rows += [[f"{name}, difference", *gaps]] * comparable
+    notes = [f"Published: {source}"] * bool(source) + ["All rows average in the paper's way."]
+    if not comparable:
+        notes.append(
+            "**These figures cannot be compared**: the data has no SegmentationClassAug, on which those trained."
+        )
+    return Table("Beside the published figures", "\n".join(notes), rows)
 
 
 def scores_by_task(seeds: list[Results]) -> dict[int, list[Scores]]:
@@ -393,12 +433,13 @@ def cell(*values: float | None) -> str:
 
 
 def difference(ours: float | None, theirs: float | None) -> str:
-    return "absent" if ours is None or theirs is None else f"{ours - theirs:+.2f}"
+    return "" if ours is None or theirs is None else f"{ours - theirs:+.2f}"
 
 
 # The command line
 
 BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101")
+PROTOCOLS = ("overlapped", "disjoint")
 NO_GPU = "This runs on the CPU, where the paper's recipe takes days. It is meant for a GPU, and a torch with CUDA."
 NEEDS_MORE = "needs the folder cleo_seg beside cleo.py"
 
@@ -425,6 +466,7 @@ class Parser(argparse.ArgumentParser):
         flag("--batch-size", type=int, help="the total over all processes")
         flag("--crop", type=int, help="side of a training crop, in pixels")
         flag("--lr", type=float, nargs=2, metavar=("FIRST", "LATER"), help="the rates of task 0 and of later tasks")
+        flag("--protocol", choices=PROTOCOLS, help="disjoint: no task sees an image that holds a later task's class")
         flag("--score", choices=("whole", "center"), help="score whole images, or their central crop")
         flag("--seed", type=int, nargs="+")
 
@@ -484,7 +526,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def read_splits(root: Path, layout: str, plan: data.Plan) -> tuple[list[data.Sample], list[data.Sample]]:
+def read_splits(root: Path, layout: str, plan: data.Plan, protocol: str) -> tuple[list[data.Sample], list[data.Sample]]:
     """The samples for training and for validation, if they can take the plan to its end."""
     problems: list[str] = []
     pairs = data.find_pairs(root, layout, problems)
@@ -495,8 +537,8 @@ def read_splits(root: Path, layout: str, plan: data.Plan) -> tuple[list[data.Sam
         if stray := sample.pixels.keys() - {*plan.values, *plan.ignore}:
             raise data.InputError(f"{sample.mask} holds the undeclared value {min(stray)}: restore the original")
     for task in range(plan.last + 1):
-        if not plan.images_for(task, training):
-            raise data.InputError(f"task {task} has no training pixel in {root}: unpack all of the dataset")
+        if not plan.images_for(task, plan.available(task, training, protocol)):
+            raise data.InputError(f"task {task} has no {protocol} training image in {root}: unpack all of the dataset")
     return training, validation
 
 
@@ -507,7 +549,8 @@ def run_paper(args: argparse.Namespace) -> None:
     recipe = data.Recipe(**entry["recipe"] | recipe_flags(args)[0])
     if recipe.epochs < 1 or recipe.batch_size < 2 or recipe.crop < 16 or min(recipe.lr) < 0:
         raise data.InputError("a recipe needs at least 1 epoch, a batch of 2, a crop of 16 and rates of 0")
-    machine, splits = Machine(args.device, args.workers), read_splits(args.data, entry["layout"], plan)
+    machine = Machine(args.device, args.workers)
+    splits = read_splits(args.data, entry["layout"], plan, recipe.protocol)
     check_weights(recipe)
     if not machine.cuda:
         print(NO_GPU)
@@ -524,7 +567,7 @@ def run_paper(args: argparse.Namespace) -> None:
         run = Run(name, copy.deepcopy(methods.METHODS[name]), plan, recipe, *splits, machine, folder)
         follow_protocol(run)
         results[name] = [run.results()]
-    print(f"\n# {plan.name}", recipe, *tables(plan, results, entry), sep="\n\n")
+    print(f"\n# {plan.name}", recipe, *tables(plan, results, entry, splits[0]), sep="\n\n")
 
 
 def main(argv: list[str] | None = None) -> None:

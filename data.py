@@ -62,6 +62,7 @@ class Recipe(NamedTuple):
     score: str = "whole"  # or "center": the central crop alone, as the baselines' code scores
     seed: int = 0
     mirror: bool = False  # half of the training crops. It would make "left eye" and "right eye" one class.
+    protocol: str = "overlapped"  # or "disjoint": no task sees an image that holds a later task's class
 
 
 # The evolving ontology
@@ -179,8 +180,16 @@ class Plan:
             for value, label in self.scoring_labels(task).items()
         }
 
+    def available[S: Sample](self, task: int, samples: list[S], protocol: str) -> list[S]:
+        """The images that a task may choose from."""
+        if protocol == "overlapped":
+            return samples
+        known = len(self.channels(task))
+        future = {value: label * (label >= known) for value, label in self.training_labels(self.last, True).items()}
+        return [sample for sample in samples if not sample.shows(future)]
+
     def images_for[S: Sample](self, task: int, samples: list[S], afresh: bool = False) -> list[S]:
-        """The overlapped protocol: a task trains on the images that hold a pixel of its new classes.
+        """A task trains on the images that hold a pixel of its new classes.
 
         On own data, an image without one still teaches: at the start, what background is, and among photos
         painted for the new classes alone, what these are not.

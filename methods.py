@@ -275,6 +275,9 @@ class Step:
     maps: Sequence[Tensor]
     old_maps: Sequence[Tensor]  # none at task 0, or for a method that does not distil
     parent: Tensor
+    images: Any = None  # (B, H, W, 3) uint8
+    net: Any = None  # from images to the new model's maps, for a second view or for replay
+    old_net: Any = None  # the same for the frozen old model, whether or not the method distils
 
     @property
     def logits(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # A wheel holds those five files in this folder. A checkout holds them one folder up, where readers find them.
 if not Path(__file__).with_name("methods.py").exists():

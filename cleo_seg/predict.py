@@ -47,7 +47,7 @@ class Segmenter:
         self.machine = machine or Machine()
         self.plan, self.recipe, self.bits = stored.plan, stored.recipe, stored.bits or 16
         net = stored.network()
-        self.widths = net.widths
+        self.widths = [min(width, cleave.MAX_WIDTH) for width in net.widths]  # of the features' maps
         self.model = cleave.Cleave(Tapped(net, self.machine).eval(), stored.known, layers=Tapped.LAYERS)
         self.model.to(self.machine.device)
         self.memory, self.stored = stored.memory()._replace(layers=Tapped.LAYERS), stored
@@ -126,11 +126,11 @@ def batch_of(photo: Tensor) -> Tensor:
 
 
 def predictor(checkpoint: Checkpoint, machine: Machine) -> cleo.Predictor:
-    """For the protocol, one photo at a time. A model that Cleave has not split is its network and no more."""
+    """For the protocol. A model that Cleave has not split is its network and no more."""
     if checkpoint.is_split:
         return Segmenter(checkpoint, machine).label
     net = machine.autocast()(layers.freeze(checkpoint.network(), machine.device, machine.dtype))
-    return lambda image, size: strips.label_in_tiles(net(image)[-1][0], size)[None]
+    return lambda images, size: torch.stack([strips.label_in_tiles(logits, size) for logits in net(images)[-1]])
 
 
 def is_several(photo: Any) -> bool:

@@ -18,13 +18,14 @@ def rows(path):
 
 
 def test_options_are_rows_that_share_task_0(tmp_path):
-    names = ["moon", "moon@weight=10", "moon@weight=3", "moon@lr=0.003"]
+    names = ["moon", "moon@weight=10", "moon@weight=3", "moon@lr=0.003@epochs=2"]
     printed = learn(make_farm(tmp_path / "data", TWO_TASKS, val=1), tmp_path, "--method", *names)
-    assert printed.count("images/s") == 5 and all(f"| {name} " in printed for name in names)
+    assert printed.count("images/s") == 6 and all(f"| {name} " in printed for name in names)
     plain, *others = (stored(tmp_path / "farm" / name / "task1.pt")["network"] for name in names)
     assert [same(plain, other) for other in others] == [True, False, False]
     assert results(tmp_path, "moon@weight=3")["options"] == {"weight": 3}
-    assert [row["rate"] for row in rows(tmp_path / "farm/moon@lr=0.003/log.csv")] == ["0.01", "0.003"]
+    rates = [row["rate"] for row in rows(tmp_path / "farm" / names[-1] / "log.csv")]
+    assert rates == ["0.01", "0.003", f"{0.003 * 0.5**0.9:.8g}"]
 
 
 def test_rcils_options_share_its_own_task_0(tmp_path):
@@ -90,6 +91,18 @@ def test_a_methods_state_and_its_log_survive_kills(tmp_path, monkeypatch):
     )
     assert rows(whole / "log.csv") == rows(broken / "log.csv")
     assert [row["task"] + row["step"] for row in rows(broken / "log.csv")] == "01 02 03 04 11 12 13 14 21 22".split()
+
+
+def test_a_loss_may_call_both_networks_on_the_images(short, tmp_path, monkeypatch):
+    def again(step):
+        maps, old_maps = step.net(step.images), step.old_net(step.images)
+        return methods.moon_loss(maps[-1], old_maps[-1], step.labels, step.parent)
+
+    monkeypatch.setitem(methods.METHODS, "again", methods.Method(again))
+    monkeypatch.setattr(methods.METHODS["again"], "distils", False)
+    learn(short, tmp_path, "--method", "moon", "again")
+    ours, theirs = (stored(tmp_path / "farm" / name / "task1.pt")["network"] for name in ("again", "moon"))
+    assert all(same(ours[key], theirs[key]) for key in ours if key.endswith(("weight", "bias")))
 
 
 def test_the_manuals_own_method_on_two_processes(trained, tmp_path):

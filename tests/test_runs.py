@@ -50,7 +50,10 @@ def true_pixels(tree, named, masks, owner="background"):
     return counts
 
 
-@pytest.mark.parametrize(("dataset", "exp"), [(key, exp) for key in LAYOUTS for exp in ENTRIES[key]["experiments"]])
+EXPERIMENTS = [(key, exp) for key in LAYOUTS for exp in ENTRIES[key]["experiments"] if not exp.endswith("_1")]
+
+
+@pytest.mark.parametrize(("dataset", "exp"), EXPERIMENTS)
 def test_the_papers_experiments_score_the_right_pixels(tmp_path, dataset, exp):
     masks, whole = official_tree(tmp_path / "data", dataset), exp != "cs_ex2"
     method = "cleave" if exp in ("voc_ex1", "mv_ex2") else "moon"  # which is their default

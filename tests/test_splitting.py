@@ -192,10 +192,14 @@ def test_split_from_background_and_classes_with_few_or_no_pixels(world, tmp_path
 
     entry = entry_with(["bird", "ghost"], classes=TREE | {"bird": 6, "ghost": 7})
     path = world.split(entry, wide_farm(tmp_path, relabel=speck))
-    (cut,) = stored(path)["cleave"]["memory"]["cuts"]
-    assert sums_in(path)["totals"][3, 0] == 6 and cut["members"] == [0, 3] and cut["weight"].isfinite().all()
+    cuts = stored(path)["cleave"]["memory"]["cuts"]
+    assert [cut["members"] for cut in cuts] == [[0, 3], [1, 3], [2, 3]]  # the network may have taken it for any class
+    assert sums_in(path)["totals"][3, 0] == 6 and all(cut["weight"].isfinite().all() for cut in cuts)
     names = world.names(path)
     assert (names == "bird").sum() < (names == "background").sum() / 4 and "ghost" not in names
+    entry = entry_with(["bird"], classes=TREE | {"background": {"rest": 0, "bird": 6}})
+    (cut,) = stored(world.split(entry, tmp_path))["cleave"]["memory"]["cuts"]
+    assert cut["members"] == [0, 3]
 
 
 # --add and --export

@@ -13,6 +13,7 @@ from cleo_seg import cleave, files
 from cleo_seg.cleave_method import subtraction
 from cleo_seg.data import BACKGROUND, VOID, Crops, InputError, Plan, Table
 from cleo_seg.predict import Segmenter
+from cleo_seg.reading import dataset
 from cleo_seg.reading.scan import Checked
 from cleo_seg.runs import migration
 from cleo_seg.runs.checkpoints import Checkpoint
@@ -29,17 +30,27 @@ class CleaveRun(StoredRun):
 
     def learn(self, crops: Crops, previous: Checkpoint | None) -> Checkpoint:
         """A later task is learned by subtraction where that is right, and else as any class is added."""
-        samples = sorted(self.training, key=lambda sample: sample.digests[0])  # so that their names do not matter
-        if previous is None:
-            return survey(self, super().learn(crops, None), samples)
         task, started = crops.task, time.perf_counter()
-        state, images = by_subtraction(self, task, previous, samples) or ({}, len(samples))
+        if previous is None:
+            return survey(self, super().learn(crops, None), photos_of(self, 0))
+        samples = photos_of(self, task)
+        state, images = by_subtraction(self, task, previous) or ({}, len(samples))
         if not state:
             self.machine.say(f"{self.name}, task {task}: one pass over all {images} images")
             state["memory"] = by_cells(Segmenter(previous, self.machine), self.plan, task, samples).stored()
         facts = {"images": images, "steps": 0, "seconds": time.perf_counter() - started}
         network = {"network": previous.weights, "shaped_by": previous.shaped_by, "probe": previous.probe}
         return Checkpoint.of(self.about(task) | network | {"cleave": state, "facts": facts})
+
+
+def photos_of(run: StoredRun, task: int) -> list[Checked]:
+    """All that the protocol lets a task see, in an order in which their names do not matter."""
+    return sorted(run.plan.available(task, run.training, run.recipe.protocol), key=lambda sample: sample.digests[0])
+
+
+def is_free(plan: Plan, name: str) -> bool:
+    """Whether a class is part of none of task 0's, and so was background only for want of a name."""
+    return name != BACKGROUND and plan.class_of(name, 0) == BACKGROUND and BACKGROUND not in plan.paths[name]
 
 
 # On task 0's photos, by subtraction
@@ -55,14 +66,15 @@ def survey(run: StoredRun, checkpoint: Checkpoint, samples: list[Checked]) -> Ch
     machine, started = run.machine, time.perf_counter()
     machine.say(f"{run.name}, task 0: one pass over all {len(samples)} images")
     segmenter = Segmenter(checkpoint, machine)
-    width = 2 * sum(min(channels, cleave.MAX_WIDTH) for channels in segmenter.widths)
+    width, pixels = 2 * sum(segmenter.widths), dataset.count(samples, run.plan, 0)[1]
+    weights = subtraction.pixel_weights(torch.tensor([pixels[name] for name in checkpoint.classes]).double())
     totals = torch.zeros(len(checkpoint.classes), 1 + width, dtype=torch.float64, device=machine.device)
     moments, square = torch.zeros_like(totals), torch.zeros(width, width, device=machine.device)
     draws, cells, lattices = min(max(DRAWS // len(samples), 128), 1024), [], []
     for image, labels in segmenter.each(samples, run.plan.training_labels(0)):
         logits, parts = segmenter.look(image)
         subtraction.add_pixels(totals, parts, labels.long())
-        subtraction.add_draws(moments, square, parts, labels, draws, seed=int(image.sum()))
+        subtraction.add_draws(moments, square, parts, labels, weights, draws, seed=int(image.sum()))
         cells.append(cleave.sample(image, logits, parts, share=survey_share(len(samples))))  # for --add alone
         lattices.append(lattice(labels))
     memory = segmenter.memory.surveying(machine.gathered(cells))
@@ -70,17 +82,22 @@ def survey(run: StoredRun, checkpoint: Checkpoint, samples: list[Checked]) -> Ch
         "photos": files.digest([sample.digests[0] for sample in samples]),
         "dtype": str(machine.dtype),
         "lattice": torch.stack(machine.gathered(lattices)),
+        "weights": weights,
         "totals": machine.total(totals).cpu(),
-        "factor": subtraction.covariance_factor(machine.total(moments).cpu(), machine.total(square).cpu()),
+        "covariance": subtraction.pooled_covariance(machine.total(moments).cpu(), machine.total(square).cpu()),
     }
     facts = checkpoint.facts | {"seconds": checkpoint.facts["seconds"] + time.perf_counter() - started}
     return replace(checkpoint, cleave={"memory": memory.stored(), "sums": statistics}, facts=facts)
 
 
-def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: list[Checked]) -> Split | None:
-    """Sums subtract only if the new classes' pixels are in them: the same photos, and labelled as the parent."""
-    plan, digests = run.plan, [sample.digests[0] for sample in samples]
-    statistics = migration.sums_for(previous.cleave.get("sums", {}), digests)
+def by_subtraction(run: StoredRun, task: int, previous: Checkpoint) -> Split | None:
+    """Sums subtract only if the new classes' pixels are in them: the same photos, and labelled as the parent.
+
+    Under the disjoint protocol the parent's sums have never held them, and so are the remainder's as they stand.
+    """
+    plan, samples, overlapped = run.plan, photos_of(run, task), run.recipe.protocol == "overlapped"
+    digests = [sample.digests[0] for sample in photos_of(run, 0)]
+    statistics = migration.sums_for(previous.cleave.get("sums", {}), digests, len(plan.tasks[0]))
     verifiable = "lattice" in statistics or run.start is None  # within one run, the masks are known to be the same
     if statistics.get("photos") != files.digest(digests) or not verifiable:
         return None
@@ -91,7 +108,8 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
         machine.say(f"  the checkpoint's sums were taken in {machine.describe()['dtype']}, and so this task's are")
     table, known = plan.training_labels(task), len(previous.classes)
     chosen = [i for i, each in enumerate(samples) if each.shows(table)]
-    machine.say(f"{run.name}, task {task}: one pass over {len(chosen)} of task 0's images")
+    whose = "task 0's" if overlapped else "the other"
+    machine.say(f"{run.name}, task {task}: one pass over {len(chosen)} of {whose} images")
     segmenter, parent = Segmenter(previous, machine), torch.tensor(plan.parents(task))
     totals = statistics["totals"].new_zeros(len(parent), statistics["totals"].shape[1], device=machine.device)
     lattices = []
@@ -99,11 +117,13 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
         subtraction.add_pixels(totals, segmenter.look(image)[1], labels.masked_fill(labels < known, VOID).long())
         lattices.append(lattice(labels))
     children = machine.total(totals)[known:].cpu()
-    totals = torch.cat([statistics["totals"].index_add(0, parent[known:], children, alpha=-1), children])
-    statistics = statistics | {"totals": totals}
+    totals = torch.cat([statistics["totals"].index_add(0, parent[known:], children, alpha=-int(overlapped)), children])
+    holders = dataset.count(samples, plan, task)[0]
+    showing = statistics.get("showing", {}) | {name: holders[name] for name in plan.tasks[task]}
+    statistics = statistics | {"totals": totals, "showing": showing}
 
     were_parents = bool((totals[:, 0] > -0.5).all())
-    if "lattice" in statistics:
+    if overlapped and "lattice" in statistics:
         before, now = statistics["lattice"][chosen], torch.stack(machine.gathered(lattices))
         new = (now >= known) & (now != VOID)
         were_parents &= bool((before[new] == parent[now[new].long()]).all())
@@ -114,7 +134,12 @@ def by_subtraction(run: StoredRun, task: int, previous: Checkpoint, samples: lis
 
     names = plan.channels(task)
     root = torch.tensor([names.index(plan.class_of(name, 0)) for name in names])
-    memory = segmenter.memory._replace(classes=names, cuts=subtraction.solve(totals, statistics["factor"], root))
+    free = torch.tensor([is_free(plan, name) for name in names])
+    # An inner node's count depends on the order of the splits.
+    photos = [showing[name] for name in plan.leaves if showing.get(name)] or [len(chosen)]
+    factor = subtraction.cautious_factor(statistics["covariance"], segmenter.widths, photos)
+    cuts = subtraction.solve(totals, factor, statistics["weights"] * overlapped, root, free)
+    memory = segmenter.memory._replace(classes=names, cuts=cuts)
     return {"memory": memory.stored(), "sums": statistics}, len(chosen)
 
 
@@ -156,8 +181,7 @@ def by_cells(segmenter: Segmenter, plan: Plan, task: int, samples: Sequence[Chec
         parent, root = plan.parent_of[name], plan.class_of(name, 0)
         family = [each for each in known if plan.class_of(each, 0) == root]
         relatives = [each for each in family if each in plan.paths[name] or each not in memory.lessons]
-        at_the_top = parent == BACKGROUND and BACKGROUND not in plan.paths[name]
-        parents = [] if at_the_top else [*dict.fromkeys([parent, *relatives])]
+        parents = [] if parent == BACKGROUND and is_free(plan, name) else [*dict.fromkeys([parent, *relatives])]
         if any(each.paint.any() for each in cells):
             lessons[name] = memory.with_photos(name, cells, parents)
         elif owned[name]:

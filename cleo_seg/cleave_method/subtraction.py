@@ -4,6 +4,8 @@ Task 0 leaves each class's pixel count and feature sum, and one covariance. A la
 alone: the remainder is the parent less its children. No stored cell is used, as the protocol forbids replay.
 """
 
+import math
+import statistics
 from collections.abc import Sequence
 
 import torch
@@ -14,8 +16,12 @@ from cleo_seg import cleave, strips
 from cleo_seg.data import VOID
 
 RIDGE = 0.1  # added to the covariance, as a share of each feature's variance
+FEW_PHOTOS = 10  # a new class that is in n photos adds FEW_PHOTOS / n of that variance again, as its mean is unsure
+DEEP_REGIONS = 0.3  # the part of that which the deep maps' region means get: they carry over best to other photos
+BALANCE, MAX_WEIGHT = 0.5, 20  # the covariance's part in which all classes count alike, and the most a pixel counts
 NEIGHBOURS = 0.02  # the variance of the share that another family has in a pixel's features
 MAX_EXPLAINED = 0.95  # the most of any direction's variance that splits may explain
+MAX_RIVALS = 256  # pairs of an old class and a free one, each of which costs a margin in every prediction
 
 
 def add_pixels(totals: Tensor, parts: Sequence[Tensor], labels: Tensor) -> None:
@@ -41,58 +47,86 @@ def add_pixels(totals: Tensor, parts: Sequence[Tensor], labels: Tensor) -> None:
     totals[present] += torch.cat(sums, 1)
 
 
-def add_draws(moments: Tensor, square: Tensor, parts: Sequence[Tensor], labels: Tensor, draws: int, seed: int) -> None:
-    """Add random pixels to their classes' counts and sums, `moments` (N, 1 + D), and their x xᵀ to `square` (D, D)."""
+def pixel_weights(pixels: Tensor) -> Tensor:
+    """How much each class's pixels (N,) count in the covariance, which would else be the background's alone."""
+    return (1 - BALANCE + BALANCE * pixels[pixels > 0].mean() / pixels.clamp(min=1)).clamp(max=MAX_WEIGHT)
+
+
+def add_draws(
+    moments: Tensor, square: Tensor, parts: Sequence[Tensor], labels: Tensor, weights: Tensor, draws: int, seed: int
+) -> None:
+    """Add random pixels, by their classes' `weights` (N,), to counts and sums `moments` (N, 1 + D) and x xᵀ (D, D)."""
     random = torch.rand(draws, 2, generator=torch.Generator().manual_seed(seed))
     cells = torch.tensor([parts[0].shape[3], parts[0].shape[2]])
     spots = ((2 * (random * cells).floor() + 1) / cells - 1).to(labels.device)  # the centres of the finest cells
     drawn = F.grid_sample(labels[None, None].float(), spots[None, None], "nearest", "border", False).long().flatten()
-    x = torch.cat([cleave.at(part, spots) for part in parts], 1)[drawn != VOID]
-    moments.index_add_(0, drawn[drawn != VOID], F.pad(x, (1, 0), value=1).double())
+    x, drawn = torch.cat([cleave.at(part, spots) for part in parts], 1)[drawn != VOID], drawn[drawn != VOID]
+    weighted = F.pad(x, (1, 0), value=1) * weights.to(x)[drawn, None]
+    moments.index_add_(0, drawn, weighted.double())
     for start in range(0, len(square), 256):  # the lower triangle is all that a Cholesky factor needs
-        square[start : start + 256, : start + 256].addmm_(x[:, start : start + 256].T, x[:, : start + 256])
+        square[start : start + 256, : start + 256].addmm_(weighted[:, 1 + start : 257 + start].T, x[:, : start + 256])
 
 
-def covariance_factor(moments: Tensor, square: Tensor) -> Tensor:
-    """The `packed` Cholesky factor of the pooled within-class covariance, with its ridge."""
+def pooled_covariance(moments: Tensor, square: Tensor) -> Tensor:
+    """The within-class covariance, with its ridge and `packed`."""
     counts, sums = moments[:, :1], moments[:, 1:]
     number = counts.sum().clamp(min=1)
     second = square.diagonal() / number
     variance = (second - (sums.sum(0) / number) ** 2).clamp(min=0)
     covariance = square.double().addmm_((sums / counts.clamp(min=1)).T, sums, alpha=-1).div_(number)
     covariance.diagonal().add_(RIDGE * variance + 1e-3 * second + 1e-9)  # the small terms outweigh rounding errors
-    return packed(torch.linalg.cholesky(covariance).float())
+    return packed(covariance.float())
 
 
-def packed(factor: Tensor) -> Tensor:
+def packed(matrix: Tensor) -> Tensor:
     """The lower triangle alone, which halves its size."""
-    return factor[torch.ones_like(factor, dtype=torch.bool).tril()]
+    return matrix[torch.ones_like(matrix, dtype=torch.bool).tril()]
 
 
-def solve(totals: Tensor, triangle: Tensor, root: Tensor) -> list[cleave.Cut]:
-    """A cut for each of task 0's classes that has been split since. root: (N,), task 0's class for each class."""
-    lower = torch.ones(2 * [totals.shape[1] - 1], dtype=torch.bool).tril()
-    factor = torch.zeros(lower.shape).masked_scatter_(lower, triangle)
-    split = root[root != torch.arange(len(root))].unique()
-    members = (torch.isin(root, split) & (totals[:, 0] > 0.5)).nonzero().flatten()
-    families = torch.zeros_like(totals[: int(root.max()) + 1]).index_add(0, root, totals)
-    means, seen = families[:, 1:] / families[:, :1].clamp(min=1), families[:, 0] > 0.5
-    counts, centre = totals[members, 0], means[root[members]]
-    offset = totals[members, 1:] / counts[:, None] - centre
-    solved = torch.cholesky_solve(torch.cat([offset, means]).T, factor.double()).T
-    weight, whitened = solved.split([len(offset), len(means)])
+def unpacked(triangle: Tensor) -> Tensor:
+    lower = torch.ones(2 * [math.isqrt(2 * len(triangle))], dtype=torch.bool).tril()
+    return torch.zeros(lower.shape).masked_scatter_(lower, triangle)
+
+
+def cautious_factor(triangle: Tensor, widths: Sequence[int], photos: Sequence[int]) -> Tensor:
+    """The covariance's Cholesky factor (D, D), for maps of these `widths` and new classes in so many `photos`."""
+    covariance, local, shallow = unpacked(triangle).double(), sum(widths), sum(widths[:-2])
+    variance = covariance.diagonal()
+    # A shallow map's region mean is a photo's colour and texture. It hardly varies, but is as unsure as the map itself.
+    unsure = torch.cat([variance[:local], variance[:shallow], DEEP_REGIONS * variance[local + shallow :]])
+    variance += unsure * FEW_PHOTOS / statistics.median(photos)
+    return torch.linalg.cholesky(covariance)
+
+
+def solve(totals: Tensor, factor: Tensor, weights: Tensor, root: Tensor, free: Tensor) -> list[cleave.Cut]:
+    """A cut for each of task 0's K classes that has been split since.
+
+    weights: (K,), what the pixels of their new classes counted in the covariance
+    root:    (N,), task 0's class for each class
+    free:    (N,) bool, the classes that are part of none. The network may have taken them for any.
+    """
+    counts, present = totals[:, 0], totals[:, 0] > 0.5
+    families = totals.new_zeros(len(weights), totals.shape[1]).index_add(0, root, totals)
+    means, family_means = (each[:, 1:] / each[:, :1].clamp(min=0.5) for each in (totals, families))
+    solved, whitened = torch.cholesky_solve(torch.cat([means, family_means]).T, factor).T.split(
+        [len(root), len(weights)]
+    )
     # The survey took the differences between children for noise. Woodbury's identity takes them out again.
-    share = (counts / totals[:, 0].sum()).sqrt()[:, None]
-    gram = share * (offset @ weight.T)
-    explained, axes = torch.linalg.eigh(gram * share.T)
-    weight = weight + gram.T @ (axes / (1 - explained.clamp(max=MAX_EXPLAINED))) @ axes.T @ (share * weight)
+    share = cleave.shares(counts * present * weights[root]).sqrt()[:, None]
+    offsets, whitened_offsets = share * (means - family_means[root]), share * (solved - whitened[root])
+    explained, axes = torch.linalg.eigh(offsets @ whitened_offsets.T)
+    correction = (axes / (1 - explained.clamp(max=MAX_EXPLAINED))) @ axes.T @ whitened_offsets
 
-    cuts = []
-    for index in root[members].unique().tolist():
-        rows = root[members] == index
-        steady = blind_to_neighbours(weight[rows], means[seen] - means[index], whitened[seen] - whitened[index])
-        bias = counts[rows].log() - (steady * (centre + offset / 2)[rows]).sum(1)
-        cuts.append(cleave.Cut(index, members[rows].tolist(), steady.float(), bias.float()))
+    cuts, seen, is_new = [], families[:, 0] > 0.5, root != torch.arange(len(root))
+    rivals = free & bool(free.sum() * seen.sum() <= MAX_RIVALS)
+    for index in seen.nonzero().flatten().tolist():
+        members, centre = present & ((root == index) | rivals), family_means[index]
+        if (members & is_new).any():
+            weight = solved[members] - whitened[index]
+            weight = weight + weight @ offsets.T @ correction
+            weight = blind_to_neighbours(weight, family_means[seen] - centre, whitened[seen] - whitened[index])
+            bias = counts[members].log() - (weight * (centre + means[members]) / 2).sum(1)
+            cuts.append(cleave.Cut(index, members.nonzero().flatten().tolist(), weight.float(), bias.float()))
     return cuts
 
 

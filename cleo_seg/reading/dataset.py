@@ -63,7 +63,9 @@ def export_in(root: Path, name: str | None) -> tuple[Scan, Entry]:
         raise InputError(*error.args, *unknown) from None
 
 
-def read(args: Namespace, plan: Plan, entry: Entry, scan: Scan | None, start: Checkpoint | None) -> Dataset:
+def read(
+    args: Namespace, plan: Plan, entry: Entry, scan: Scan | None, start: Checkpoint | None, protocol: str
+) -> Dataset:
     """Every file, checked for the tasks that come after `start`."""
     root = args.data or demo.write(args.out / plan.name / "scenes")
     scan = scan or Scan(root, layouts.find(root, entry.get("layout", "own")), plan.own_data)
@@ -81,11 +83,14 @@ def read(args: Namespace, plan: Plan, entry: Entry, scan: Scan | None, start: Ch
         dataset.problems.append(f"no task is added, and {root} has no val/ to score: add one, or use --add")
     lacking = []
     for task in tasks:
-        pixels, owned = count(train, plan, task)[1], plan.owned(task)
+        available = plan.available(task, train, protocol)
+        pixels, owned = count(available, plan, task)[1], plan.owned(task)
         wanted = [name for name in plan.tasks[task] if name != BACKGROUND]
         lacking += [name for name in wanted if not pixels[name] and owned[name]]
         if not any(pixels[name] for name in wanted or [BACKGROUND]):
             problem = f"task {task} has no training pixel: label one of {wanted or [BACKGROUND]}, or drop the task."
+            if len(available) < len(train):
+                problem += f" The disjoint protocol leaves it {len(available)} of {len(train)} images."
             if ignored := [value for value in plan.ignore if any(value in sample.pixels for sample in train)]:
                 problem += f' The masks hold {a_few(ignored)}, which "ignore" makes void: give it to its class.'
             dataset.problems.append(problem)

@@ -18,7 +18,7 @@ KEYS = ("classes", "experiments", "ignore", "unlabelled", "recipe", "layout", "p
 NOTES = ("note", "notes", "comment", "description", "name", "source", "$schema")  # keys that plainly set nothing
 EXAMPLE = '{"classes": {"background": 0, "bus": 1}, "experiments": {"mine": [["background", "bus"]]}}'
 type Entry = dict[str, Any]  # a hierarchy file's content
-CHOICES = {"backbone": cleo.BACKBONES, "scale": ("native", "fit"), "score": ("whole", "center")}
+CHOICES = dict(backbone=cleo.BACKBONES, protocol=cleo.PROTOCOLS, scale=("native", "fit"), score=("whole", "center"))
 RANGES = {"epochs": (1, 100_000), "batch_size": (2, 100_000), "crop": (16, 4096), "seed": (0, 2**53)}
 
 
@@ -137,8 +137,11 @@ def check_tasks(plan: Plan) -> None:
 def check_published(entry: Entry, plan: Plan) -> None:
     """The report reads these figures only when training is over, so their tables are tried before."""
     try:
-        for name, figures in entry.get("published", {}).get(plan.name, {}).items():
-            str(cleo.published_table(plan, {}, {name: figures}))
+        published = entry.get("published", {})
+        for name, figures in (
+            each for key in ("", ", disjoint") for each in published.get(plan.name + key, {}).items()
+        ):
+            str(cleo.published_table(plan, {}, {name: figures}, "", True))
             for _, iou in zip(plan.tasks, figures.get("iou", [{}] * len(plan.tasks)), strict=True):
                 list(map(cleo.cell, iou.values()))
     except AttributeError, LookupError, TypeError, ValueError:

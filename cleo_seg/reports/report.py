@@ -44,14 +44,14 @@ def seed_of(result: Results) -> int:
     return int(result["settings"]["seed"])
 
 
-def write(folder: Path, plan: Plan, entry: dict[str, Any], validation: str) -> str:
+def write(folder: Path, plan: Plan, entry: dict[str, Any], validation: str, training: Sequence[Checked]) -> str:
     """Write report.md, scores.csv and miou.png. Returns the report."""
     results, stale = gather(folder, validation)
     sections = [f"# {escape(plan.name)}", *settings_text(results, entry)]
     if stale:
         sections += [escape(f"Left out, as scored on another validation split: {', '.join(stale)}. Run them again.")]
     sections += ["## Tasks and groups", plan_list(plan)]
-    for table in (*change_tables(results), *cleo.tables(plan, results, entry)):
+    for table in (*change_tables(results), *cleo.tables(plan, results, entry, training)):
         rows = [list(map(escape, row)) for row in table.rows]
         sections.append(str(table._replace(title=escape(table.title), rows=rows)))
     text = "\n\n".join(sections) + "\n"
@@ -85,7 +85,7 @@ def settings_text(results: dict[str, Seeds], entry: dict[str, Any]) -> list[str]
     users: dict[str, list[str]] = {}
     remarks = []
     for name, seeds in results.items():
-        stored = migration.mirrored(seeds[0]["settings"])
+        stored = migration.completed(seeds[0]["settings"])
         used = {key: hierarchy.setting(key, stored[key]) for key in Recipe._fields if key in stored}
         if len(seeds) > 1:
             used["seed"] = " ".join(str(seed_of(result)) for result in seeds)

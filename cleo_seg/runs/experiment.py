@@ -30,7 +30,7 @@ def conduct(args: Namespace, machine: Machine) -> None:
             machine.say("No task is added: the checkpoint is only scored, and nothing is learned.")
         else:
             chosen = variants.choose(args, plan, entry == data.built_in().get(plan.name), start, seeds[0], machine)
-        samples = dataset.read(args, plan, entry, scan, start)
+        samples = dataset.read(args, plan, entry, scan, start, seeds[0].protocol)
         machine.say(*(dataset.describe(samples) if args.check else dataset.summary(samples)))
         if args.check and scan:
             machine.say("A hierarchy.json to start from:", json.dumps(entry, ensure_ascii=False))
@@ -60,7 +60,9 @@ def conduct(args: Namespace, machine: Machine) -> None:
             machine.say(f"{run.name}: {', '.join(settings)}")
             with short_of_memory(folder, run):
                 cleo.follow_protocol(run)
-            text = report.write(folder, run.plan, entry, run.scored_on) if machine.rank == 0 else ""
+            text = (
+                report.write(folder, run.plan, entry, run.scored_on, samples.as_given[0]) if machine.rank == 0 else ""
+            )
     machine.say("", *text.split("\n"), f"All of this is in {folder}")
 
 
@@ -80,7 +82,7 @@ def claim(folder: Path, runs: list[StoredRun], args: Namespace, stated: Collecti
             runs[0].machine.say(f"The file system of {folder} has no locks: start one job at a time for each method")
         migration.upgrade_folder(folder, runs[0].data.as_given)
         places = (*folder.glob("*/"), *folder.glob("seed*/*/"))
-        records = {at: migration.mirrored(files.read_record(at / "run.json")) for at in places}
+        records = {at: migration.completed(files.read_record(at / "run.json")) for at in places}
         with ExitStack() as tried:
             busy = {at: each for at, each in records.items() if cleo.work_in(at) or (each and not lock(at, tried))}
         begun = records if any(folder.glob("shared*.pt")) else busy  # a task 0 that is not over lies there alone
@@ -124,7 +126,11 @@ def binding(run: StoredRun, place: Path, record: identity.Identity) -> identity.
         return {key: value for key, value in record.items() if key != "seed"}
     if run.start is None and record.get("checkpoint") is None:  # they share task 0
         return {key: value for key, value in record.items() if key not in ("seed", identity.CODE)}
-    return {key: value for key, value in record.items() if key in ("hierarchy", "training", "class list", "score")}
+    return {
+        key: value
+        for key, value in record.items()
+        if key in ("hierarchy", "training", "class list", "score", "protocol")
+    }
 
 
 def keep_batch_size(run: StoredRun, records: dict[Path, identity.Identity]) -> None:

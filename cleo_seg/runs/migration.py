@@ -20,7 +20,7 @@ def load(path: Path) -> dict[str, Any]:
     content = files.load(path)
     if content["format"] < 3:
         content["origin"] = {"fingerprint": content.get("origin")}
-    content |= {key: mirrored(content[key]) for key in ("origin", "settings") if key in content}
+    content |= {key: completed(content[key]) for key in ("origin", "settings") if key in content}
     if content["format"] < 3 and "classes" in content:
         plan = Plan("", content["tasks"], content["paths"])
         known = len(content["network"]["classifier.bias"])
@@ -34,8 +34,9 @@ def load(path: Path) -> dict[str, Any]:
     return content
 
 
-def mirrored(settings: dict[str, Any]) -> dict[str, Any]:
-    """Training settings that do not say are from when all training mirrored."""
+def completed(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings that do not say are from when there was one protocol, and all training mirrored."""
+    settings = {"protocol": "overlapped"} | settings if "score" in settings else settings
     return {"mirror": True} | settings if "epochs" in settings else settings
 
 
@@ -69,8 +70,13 @@ def cleave_state(state: dict[str, Any], plan: Plan, trained_to: int) -> dict[str
     return {"memory": memory, "sums": sums if state["labelled"] else {}}
 
 
-def sums_for(sums: dict[str, Any], photos: list[str]) -> dict[str, Any]:
-    """Format 1's fingerprint of the photos also held the arithmetic, so only the photos themselves can part the two."""
+def sums_for(sums: dict[str, Any], photos: list[str], classes: int) -> dict[str, Any]:
+    """Cleave's sums over task 0's `classes`. This is left until a split needs them, as it takes time and the photos."""
+    if "factor" in sums:  # of a covariance in which all pixels counted alike
+        sums = sums | {"weights": torch.ones(classes)}
+        factor = subtraction.unpacked(sums.pop("factor"))
+        sums["covariance"] = subtraction.packed(factor @ factor.T)
+    # Format 1's fingerprint of the photos also held the arithmetic.
     for cuda in (False, True):
         for dtype in ("torch.float32", "torch.bfloat16"):
             if sums.get("photos") == files.digest([photos, cuda, dtype]):

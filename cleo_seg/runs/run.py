@@ -37,7 +37,7 @@ class StoredRun(cleo.Run):
         self.tasks = super().tasks_left()[len(self.start.tasks) if self.start else 0 :] or [self.plan.last]
         self.settings = self.recipe._asdict()  # those that have an effect
         if self.start and not self.trains_from_checkpoint:
-            self.settings = {key: self.settings[key] for key in ("crop", "score", "seed")}
+            self.settings = {key: self.settings[key] for key in ("crop", "score", "seed", "protocol")}
             self.recipe = self.start.recipe._replace(**self.settings)
         own = json.loads(json.dumps(self.settings)) | {identity.CODE: identity.of_code(self.method)}
         self.identity = own | self.identity
@@ -47,6 +47,7 @@ class StoredRun(cleo.Run):
         if "lr" in self.options:
             self.settings["lr"] = self.recipe.lr[0], self.options.pop("lr")
             self.recipe = self.recipe._replace(**self.settings)
+        self.epochs = self.recipe.epochs, self.options.pop("epochs", self.recipe.epochs)  # at task 0, and later
 
     def settle(self, folder: Path, identity: Identity) -> None:
         """Take the place that was claimed, where runs that have begun may have decided whether to mirror."""
@@ -96,6 +97,7 @@ class StoredRun(cleo.Run):
     def advance(self, crops: Crops) -> None:
         """The model is saved before it is scored, so that no fault in the validation split can cost a task."""
         task, stored = crops.task, self.checkpoint(crops.task)
+        self.recipe = crops.recipe = self.recipe._replace(epochs=self.epochs[task > 0])
         self.latest = stored or replace(self.learn(crops, self.checkpoint(task - 1)), origin=self.origin(task))
         self.machine.wait()  # all processes must have read the progress before it is deleted
         if self.machine.rank == 0 and not stored:

@@ -22,7 +22,7 @@ class Variant:
 
     def __init__(self, name: str, method: methods.Method) -> None:
         self.name, self.base, self.method, kind = name, name.partition("@")[0], method, type(method)
-        self.options: dict[str, Any] = {}  # keywords of the loss, and "lr"
+        self.options: dict[str, Any] = {}  # keywords of the loss, and the later tasks' "lr" and "epochs"
         self.cleaves, self.is_joint = isinstance(method, methods.Cleaving), isinstance(method, methods.Joint)
         self.builds = kind.build is not methods.Method.build  # a network of its own, and so its own task 0
         self.reshapes = kind.build not in PAPERS_BUILDS or kind.grow not in PAPERS_GROWS  # only it can do that again
@@ -33,7 +33,9 @@ def variant(name: str) -> Variant:
     if base not in methods.METHODS:
         raise InputError(f"unknown method {base!r}: choose from {', '.join(methods.METHODS)} or all")
     chosen = Variant("@".join([base, *settings]), methods.METHODS[base])
-    defaults = {} if chosen.cleaves or chosen.is_joint else chosen.method.options() | {"lr": 0.0}
+    defaults: dict[str, Any] = {} if chosen.cleaves else {"epochs": 60}
+    if not (chosen.cleaves or chosen.is_joint):
+        defaults = chosen.method.options() | {"lr": 0.0} | defaults
     for setting in settings:
         key, _, text = setting.partition("=")
         if key not in defaults:
@@ -50,6 +52,8 @@ def option_value(key: str, text: str, default: Any) -> Any:
         if text.lower() not in ("true", "false", "1", "0"):
             raise InputError(f"the option {key} is {text!r}: give true or false")
         return text.lower() in ("true", "1")
+    if key == "epochs":
+        return hierarchy.setting(key, text)
     number = hierarchy.number(text)
     if isinstance(default, str) or (default is None and math.isnan(number)):
         return text

@@ -72,7 +72,10 @@ class Machine(cleo.Machine):
     def load(self, dataset: Any, batches: Iterable[list[Any]] | None = None) -> Iterator[list[Tensor]]:
         """This process's share of each batch, or else of the dataset."""
         share = slice(self.rank, None, self.processes)
-        batches = (keys[share] for keys in batches) if batches else [[index] for index in range(len(dataset))[share]]
+        if batches:
+            batches = (keys[share] for keys in batches if keys[share])
+        else:
+            batches = [[index] for index in range(len(dataset))[share]]
         dataset = CachedCrops(**vars(dataset)) if isinstance(dataset, Crops) else dataset
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # more workers than cores, as asked
             loader = iter(self.loader(dataset, batches, collate_fn=stacked, worker_init_fn=end_with_parent))
@@ -91,7 +94,9 @@ class Machine(cleo.Machine):
         net.to(self.device, memory_format=torch.channels_last).train()
         if self.processes > 1:
             net = nn.SyncBatchNorm.convert_sync_batchnorm(net) if self.cuda else net
-            net = nn.parallel.DistributedDataParallel(net, device_ids=[self.device] if self.cuda else None)
+            # Sharing buffers at each call would overwrite what a loss's second call of the network has saved.
+            cards = [self.device] if self.cuda else None
+            net = nn.parallel.DistributedDataParallel(net, cards, forward_sync_buffers=False)
         return self.autocast()(net)
 
     def shortcuts(self) -> strips.InStrips:
