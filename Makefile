@@ -1,7 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN = .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench tables
 
 demo: .venv/installed
 	$(BIN)/python cleo.py --exp demo --method finetune moon cleave
@@ -17,6 +17,10 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python tools/bench.py
+
+# make tables VOC=/path/to/VOCdevkit
+tables: .venv/installed
+	$(BIN)/python tools/tables.py "$(VOC)"
 
 .venv/installed: pyproject.toml .python-version
 	$(PYTHON) -m venv .venv
