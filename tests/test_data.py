@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from cleo_seg import cleo, data
 from cleo_seg.data import Recipe
@@ -15,6 +15,7 @@ from cleo_seg.reading import dataset, hierarchy, images, layouts, scan
 from cleo_seg.speed import cache
 from cleo_seg.speed.machine import Machine
 
+import prepare
 from conftest import COLOURS, FARM, ROOT, blocks, refusal, run, samples_in, save
 
 PHOTO, MASK = blocks([0, 1, 2, 3, 4, 5, 255], 0)
@@ -204,10 +205,23 @@ def test_crops_keep_photo_and_labels_aligned(tmp_path, scale, side):
     assert sorted(parts[0]) == sorted(sum(parts[1:], []))
 
 
-def test_real_voc_files():
-    root = ROOT.parent / "shared/datasets/voc_sample"
+@pytest.mark.parametrize("real", [False, True])
+def test_vocs_files(tmp_path, real):
+    root = ROOT.parent / "shared/datasets/voc_sample" if real else tmp_path
     if not root.exists():
         pytest.skip("no sample of real VOC files beside the checkout")
+    if not real:  # as VOC saves them: a palette, void around each object, and photos that no list names
+        for index, classes in enumerate([(1, 15), (20,), (1,), (19,)]):
+            mask = Image.new("P", (500, 281))
+            mask.putpalette(COLOURS.tobytes())
+            for left, value in enumerate(classes):
+                ImageDraw.Draw(mask).ellipse((200 * left, 50, 200 * left + 150, 200), value, 255, 5)
+            save(root / f"VOC2012/SegmentationClass/2007_00003{index}.png", mask)
+            for name in (f"2007_00003{index}", f"2008_00000{index}"):
+                save(root / f"VOC2012/JPEGImages/{name}.jpg", mask.convert("RGB"))
+        (lists := root / "VOC2012/ImageSets/Segmentation").mkdir(parents=True)
+        for split, indices in (("train", "01"), ("val", "23"), ("trainval", "0123")):
+            (lists / f"{split}.txt").write_text("".join(f"2007_00003{index}\n" for index in indices))
     plan = hierarchy.find("voc_ex1", None, None)[0]
     _, train, val = scan.Scan(root, layouts.find(root, "voc"), own_data=False).read(plan, None)
     assert [sorted(sample.pixels) for sample in train + val] == [
@@ -217,6 +231,22 @@ def test_real_voc_files():
         [0, 19, 255],
     ]
     assert train[0].size == (500, 281)
+
+
+def test_msrc_and_camvid_are_prepared(tmp_path):
+    colours = np.uint8([[(128, 0, 0), (192, 64, 0), (128, 0, 128), (0, 0, 0)]])  # building, boat, horse, void
+    for index, name in enumerate(["1_1", "1_2", "1_4", "1_27"]):
+        save(tmp_path / f"Images/{name}_s.bmp", colours + index)
+        save(tmp_path / f"GroundTruth/{name}_s_GT.bmp", colours)
+    for folder in ("train", "val", "test"):
+        save(tmp_path / folder / f"{folder}.png", colours)
+        save(tmp_path / f"{folder}annot/{folder}.png", np.uint8([[0, 10, 11, 11]]))
+    for name, stems, last in (("msrc", ["1_1", "1_4"], 20), ("camvid", ["train", "test"], 10)):
+        prepare.main([name, str(tmp_path), str(tmp_path / name)])
+        splits = samples_in(tmp_path / name, hierarchy.find(f"{name}_ex1", None, tmp_path / name)[0])
+        assert [[(each.photo.stem, each.pixels) for each in split] for split in splits] == [
+            [(stem, {0: 1, last: 1, 255: 2})] for stem in stems
+        ]
 
 
 def test_a_mistyped_exif_tag_does_not_stop_a_photo_from_turning(tmp_path):

@@ -415,12 +415,28 @@ def test_from_an_export_to_a_model_to_a_new_class(tmp_path):
     assert stored(tmp_path / "m.pt")["classes"] == ["background", "vehicle", "bus"]
 
 
-@pytest.mark.skipif(not REAL.exists(), reason="no real exports beside the checkout")
-def test_real_exports():
-    for folder in REAL.iterdir():
+@pytest.mark.parametrize("real", [False, True])
+def test_each_tools_export_is_read_and_labelmes_two_agree(tmp_path, real):
+    root = REAL if real else tmp_path
+    if not root.exists():
+        pytest.skip("no real exports beside the checkout")
+    if not real:
+        stripes(root / "labelme_json", "labelme", ["bus", "car"])
+        stripes(root / "roboflow_coco/train", "coco", ["bus", "car"])
+        mask = Image.fromarray(np.pad(np.uint8([[1] * 10 + [2] * 10] * 48), [(0, 0), (0, 44)]))
+        save(root / "roboflow_png/train/a.jpg", PHOTO)
+        save(root / "roboflow_png/train/a_mask.png", mask)
+        write(root / "roboflow_png/train/_classes.csv", "Pixel Value, Class\n0, background\n1, bus\n2, car")
+        mask.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+        for name, image in {"labelme_voc": mask, "datumaro_voc": mask, "cvat_segmask": mask.convert("RGB")}.items():
+            save(root / name / "JPEGImages/a.jpg", PHOTO)
+            save(root / name / "SegmentationClass/a.png", image)
+        write(root / "labelme_voc/class_names.txt", "_background_\nbus\ncar")
+        write(root / "cvat_segmask/labelmap.txt", "background:0,0,0::\nbus:128,0,0::\ncar:0,128,0::")
+    for folder in root.iterdir():
         result = run("--data", folder, "--check")
         assert result.status == 0 or (folder.name == "datumaro_voc" and "no list of its classes" in result.err), (
             result.err
         )
-    for ours, theirs in zip(names_in(REAL / "labelme_json")[0], names_in(REAL / "labelme_voc")[0], strict=True):
+    for ours, theirs in zip(names_in(root / "labelme_json")[0], names_in(root / "labelme_voc")[0], strict=True):
         assert (ours == theirs).mean() > 0.999
