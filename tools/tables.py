@@ -45,7 +45,7 @@ class Job(NamedTuple):
 
 def start(flags: list[str]) -> int:
     """Run cleo.py on one core. Returns its exit status."""
-    print("python cleo.py", shlex.join(flags), flush=True)
+    print(end=f"python cleo.py {shlex.join(flags)}\n", flush=True)  # in one write, or the jobs' lines would mix
     one_core = os.environ | {"OMP_NUM_THREADS": "1"}
     return subprocess.run([sys.executable, cleo.__file__, *flags], env=one_core, stdout=subprocess.DEVNULL).returncode
 
