@@ -78,7 +78,13 @@ def test_published_figures_are_the_protocols_and_compare_only_with_augmented_mas
 
 def test_the_tables_rates_are_chosen_without_the_validation_photos(tmp_path, monkeypatch, capsys):
     official_tree(tmp_path / "voc", "voc")
-    few = {"RATES": (0, 0.01), "TRAINED": ["mib"], "SEEDS": {"voc_15_5": [0]}, "JOINT": "joint@epochs=2", "LONGER": {}}
+    few = {
+        "RATES": (0, 0.01),
+        "TRAINED": ["mib"],
+        "SEEDS": {"voc_15_5": [0]},
+        "JOINT": "joint@epochs=2",
+        "LONGER": {"voc_15_5": ["cleave"]},
+    }
     for name, value in few.items():
         monkeypatch.setattr(tables, name, value)
     monkeypatch.setattr(tables, "start", lambda flags: run(*flags).status)  # in this process, which has torch loaded

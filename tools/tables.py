@@ -9,8 +9,8 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,11 +21,12 @@ RECIPE = "--backbone resnet18 --crop 128 --batch-size 8 --epochs 10"
 RATES = (0.001, 0.003, 0.01)  # the candidates of every trained method
 TRAINED = ("moon", "plop", "mib", "rcil", "finetune")
 JOINT = "joint@epochs=40"
-SEEDS = {"voc_ex2": [0, 1, 2], "voc_15_5": [0], "voc_ex1": [0], "voc_ex3": [0], "voc_15_1": [0]}
-# Does more training change MoOn's collapse, joint training, or the baselines' order? 0.001 is the papers' rate.
-LONGER = {
-    "voc_ex2": ["moon@lr=0.001", "moon@lr=0.001@epochs=50", "joint@epochs=80"],
-    "voc_15_5": [f"{name}@lr=0.001{more}" for name in ("mib", "plop", "rcil") for more in ("", "@epochs=100")],
+SEEDS = {"voc_ex1": [0], "voc_ex2": [0, 1, 2], "voc_ex3": [0], "voc_15_5": [0], "voc_15_1": [0]}
+# What changes if task 0 trains as long as joint training does, and the later tasks longer, at the papers' rate?
+LONGER_FLAGS = ["--epochs", "40"]
+LONGER = {exp: ["cleave"] for exp in SEEDS} | {
+    "voc_ex2": ["cleave", "moon@lr=0.001", "joint@epochs=80"],
+    "voc_15_5": ["cleave", *(f"{name}@lr=0.001@epochs=100" for name in ("plop", "mib", "rcil"))],
 }
 
 
@@ -43,6 +44,9 @@ class Job(NamedTuple):
         return self.exp, self.seed, self.method.startswith("rcil"), self.method.startswith("joint") and self.method
 
 
+type Rows = list[list[Job]]  # of a table
+
+
 def start(flags: list[str]) -> int:
     """Run cleo.py on one core. Returns its exit status."""
     print(end=f"python cleo.py {shlex.join(flags)}\n", flush=True)  # in one write, or the jobs' lines would mix
@@ -50,7 +54,7 @@ def start(flags: list[str]) -> int:
     return subprocess.run([sys.executable, cleo.__file__, *flags], env=one_core, stdout=subprocess.DEVNULL).returncode
 
 
-def run_all(jobs: Iterable[Job], voc: Path, out: Path, flags: list[str], at_once: int) -> None:
+def run_all(rows: Rows, voc: Path, out: Path, flags: list[str], at_once: int) -> None:
     """Side by side. Of the jobs that share a task 0, the first goes alone."""
 
     def run(job: Job, first: Future[None] | None) -> None:
@@ -61,7 +65,7 @@ def run_all(jobs: Iterable[Job], voc: Path, out: Path, flags: list[str], at_once
             raise SystemExit(status)
 
     pool, firsts, futures = ThreadPoolExecutor(at_once), dict[object, Future[None]](), []
-    for job in sorted(jobs, key=lambda job: job.seed):
+    for job in sorted(chain(*rows), key=lambda job: job.seed):
         futures.append(pool.submit(run, job, firsts.get(job.first_task())))
         firsts.setdefault(job.first_task(), futures[-1])
     try:
@@ -86,11 +90,11 @@ def hold_out(voc: Path, folder: Path) -> None:
     (folder / "ImageSets/Segmentation/val.txt").write_text("\n".join(photo.stem for photo, _ in pairs[::3]))
 
 
-def trials(exp: str) -> dict[str, list[Job]]:
+def trials(exp: str) -> Rows:
     """Each method's candidates, on the experiment that stands for this one. From the background, MoOn is MiB."""
     splits = exp.startswith("voc_ex")
     names = [name for name in TRAINED if splits or name != "moon"]
-    return {name: [Job("voc_ex2" if splits else "voc_15_5", f"{name}@lr={rate}") for rate in RATES] for name in names}
+    return [[Job("voc_ex2" if splits else "voc_15_5", f"{name}@lr={rate}") for rate in RATES] for name in names]
 
 
 def figures(results: cleo.Results) -> list[float | None]:
@@ -98,8 +102,26 @@ def figures(results: cleo.Results) -> list[float | None]:
     return [*results["groups"].values(), results["all"], cleo.mean(lost.values())]
 
 
-def show(title: str, *rows: list[str]) -> None:
-    print(f"\n{cleo.Table(title, '', list(rows))}\n", flush=True)
+def show(title: str, header: list[str], lines: list[list[str]]) -> None:
+    print(f"\n{cleo.Table(title, '', [['experiment', 'method', *header], *lines], 2)}\n", flush=True)
+
+
+def choose_rates(voc: Path, out: Path, flags: list[str], at_once: int) -> dict[str, list[str]]:
+    """For each experiment, the trained methods, each with the rate that is best on held-out training photos."""
+    rows = list({jobs[0]: jobs for exp in SEEDS for jobs in trials(exp)}.values())
+    hold_out(voc, out / "data")
+    run_all(rows, out / "data", out, flags, at_once)
+    score = {job: job.results(out)["all"] for job in chain(*rows)}
+    lines = [[jobs[0].exp, jobs[0].method.partition("@")[0], *(cleo.cell(score[job]) for job in jobs)] for jobs in rows]
+    show("Rates, on held-out training photos", [*map(str, RATES)], lines)
+    return {exp: [max(jobs, key=score.__getitem__).method for jobs in trials(exp)] for exp in SEEDS}
+
+
+def measure(title: str, rows: Rows, voc: Path, out: Path, flags: list[str], at_once: int) -> None:
+    """A row's jobs are one method's seeds."""
+    run_all(rows, voc, out, flags, at_once)
+    lines = [[jobs[0].exp, jobs[0].method, *cleo.across(figures(job.results(out)) for job in jobs)] for jobs in rows]
+    show(title, ["unsplit", "split", "retained", "all", "forgetting"], lines)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -109,31 +131,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--jobs", type=int, default=cleo.cores(), help="at a time; default: one for each core")
     args, flags = parser.parse_known_args(argv)
 
-    tuning, tried = (
-        args.out / "rates",
-        {f"{jobs[0].exp}, {name}": jobs for exp in SEEDS for name, jobs in trials(exp).items()},
-    )
-    hold_out(args.data, tuning / "data")
-    run_all((job for jobs in tried.values() for job in jobs), tuning / "data", tuning, flags, args.jobs)
-    score = {job: job.results(tuning)["all"] for jobs in tried.values() for job in jobs}
-    rows = ([title, *(cleo.cell(score[job]) for job in jobs)] for title, jobs in tried.items())
-    show("Rates, on held-out training photos", ["method", *map(str, RATES)], *rows)
-
-    tables = {}
-    for exp, seeds in SEEDS.items():
-        chosen = ["cleave", JOINT, *(max(jobs, key=score.__getitem__).method for jobs in trials(exp).values())]
-        runs = {name: seeds if name in chosen else [0] for name in chosen + LONGER.get(exp, [])}
-        tables[exp] = {name: [Job(exp, name, seed) for seed in own] for name, own in runs.items()}
-    run_all(
-        (job for table in tables.values() for jobs in table.values() for job in jobs),
-        args.data,
-        args.out,
-        flags,
-        args.jobs,
-    )
-    for exp, table in tables.items():
-        rows = ([name, *cleo.across(figures(job.results(args.out)) for job in jobs)] for name, jobs in table.items())
-        show(exp, ["method", "unsplit", "split", "retained", "all", "forgetting"], *rows)
+    trained = choose_rates(args.data, args.out / "rates", flags, args.jobs)
+    rows = [[Job(exp, name, seed) for seed in SEEDS[exp]] for exp in SEEDS for name in (JOINT, "cleave", *trained[exp])]
+    measure("All methods", rows, args.data, args.out, flags, args.jobs)
+    rows = [[Job(exp, name)] for exp in SEEDS for name in LONGER[exp]]
+    measure("With longer training", rows, args.data, args.out / "longer", LONGER_FLAGS + flags, args.jobs)
 
 
 if __name__ == "__main__":
