@@ -26,12 +26,12 @@ def alone(tmp_path, name, program):
 
 
 def test_the_readmes_cleave_with_cleave_py_alone(tmp_path):
-    printed = alone(tmp_path, "cleave.py", blocks_of("README.md", "python")[0] + "print(labels.shape, model.classes)")
+    printed = alone(tmp_path, "cleave.py", blocks_of("README.md", "python")[2] + "print(labels.shape, model.classes)")
     assert "'bus' is split from" in printed and "'person', 'bus']" in printed
 
 
 def test_the_readmes_moon_with_methods_py_alone(tmp_path):
-    _, example, addition = blocks_of("README.md", "python")
+    example, addition, _ = blocks_of("README.md", "python")
     check = "print(loss.isfinite().item(), model(images)['out'].shape[1], METHODS['gentle'].options())"
     printed = alone(tmp_path, "methods.py", f"{example}from methods import *\n{addition}{check}")
     assert printed == "True 4 {'weight': 3}\n"
