@@ -35,9 +35,11 @@ def test_a_disjoint_task_has_a_new_class_and_no_later_one():
 
 def test_a_disjoint_run(tmp_path):
     entry = FARM | {"experiments": {"farm": [["animal", "vehicle"], ["bus"]]}}
+    entry["published"] = {"source": "<b>", "farm, disjoint": {"moon": {"all_paper": 1}}}
     farm = make_farm(tmp_path / "data", entry | {"recipe": {"protocol": "disjoint"}}, train=5, val=1)  # 3 show a bus
     printed = learn(farm, tmp_path, "--method", "moon", "cleave")
     assert "cleave, task 0: one pass over all 2 images" in printed and "protocol disjoint" in printed
+    assert "Published: &lt;b&gt;" in printed
     assert all([task["images"] for task in results(tmp_path, name)["tasks"]] == [2, 3] for name in ("moon", "cleave"))
     before, after = (stored(tmp_path / f"farm/cleave/task{task}.pt")["cleave"]["sums"]["totals"] for task in (0, 1))
     assert (after[:3] == before).all() and after[3, 0] > 0  # the buses were never in the vehicles' sums
