@@ -314,6 +314,8 @@ def in_brief(scores: Scores) -> str:
 
 
 class Table(NamedTuple):
+    """All of it is plain text, without markup."""
+
     title: str
     note: str
     rows: list[list[str]]  # the first is the header
@@ -352,8 +354,8 @@ def tables(
         groups = across([*each["groups"].values(), each["all"]] for each in seeds)
         by_group.append([name, *groups, "only scored" if seeds[0].get("only_scored") else seconds])
     note = (
-        "A task's column is the mean over the classes that it named. A class without validation pixels is `absent` and "
-        "in no mean.\nBackground is included where it has pixels. `all (paper)` counts it as 0 where it has none."
+        "A task's column is the mean over the classes that it named. A class without validation pixels is absent, and "
+        "in no mean.\nBackground is included where it has pixels. 'all (paper)' counts it as 0 where it has none."
     )
     yield Table("mIoU after the last task", note, by_task)
     yield Table("mIoU of each group", "", by_group)
@@ -408,9 +410,7 @@ def published_table(
             rows += [[f"{name}, difference", *gaps]] * comparable
     notes = [f"Published: {source}"] * bool(source) + ["All rows average in the paper's way."]
     if not comparable:
-        notes.append(
-            "**These figures cannot be compared**: the data has no SegmentationClassAug, on which those trained."
-        )
+        notes.append("These figures cannot be compared: the data has no SegmentationClassAug, on which those trained.")
     return Table("Beside the published figures", "\n".join(notes), rows)
 
 

@@ -51,11 +51,9 @@ def write(folder: Path, plan: Plan, entry: dict[str, Any], validation: str, trai
     if stale:
         sections += [escape(f"Left out, as scored on another validation split: {', '.join(stale)}. Run them again.")]
     sections += ["## Tasks and groups", plan_list(plan)]
-    published = entry.get("published", {})
-    entry = entry | {"published": published | {"source": escape(str(published.get("source", "")))}}
     for table in (*change_tables(results), *cleo.tables(plan, results, entry, training)):
-        rows = [list(map(escape, row)) for row in table.rows]
-        sections.append(str(table._replace(title=escape(table.title), rows=rows)))
+        note, rows = "\n".join(map(escape, table.note.splitlines())), [list(map(escape, row)) for row in table.rows]
+        sections.append(str(Table(escape(table.title), note, rows, table.text_columns)))
     text = "\n\n".join(sections) + "\n"
     outputs.refresh(folder / "report.md", text.encode())
     write_scores(folder / "scores.csv", results)
