@@ -138,9 +138,8 @@ def check_published(entry: Entry, plan: Plan) -> None:
     """The report reads these figures only when training is over, so their tables are tried before."""
     try:
         published = entry.get("published", {})
-        for name, figures in (
-            each for key in ("", ", disjoint") for each in published.get(plan.name + key, {}).items()
-        ):
+        overlapped, disjoint = (published.get(plan.name + suffix, {}) for suffix in ("", ", disjoint"))
+        for name, figures in [*overlapped.items(), *disjoint.items()]:
             str(cleo.published_table(plan, {}, {name: figures}, "", True))
             for _, iou in zip(plan.tasks, figures.get("iou", [{}] * len(plan.tasks)), strict=True):
                 list(map(cleo.cell, iou.values()))

@@ -126,11 +126,8 @@ def binding(run: StoredRun, place: Path, record: identity.Identity) -> identity.
         return {key: value for key, value in record.items() if key != "seed"}
     if run.start is None and record.get("checkpoint") is None:  # they share task 0
         return {key: value for key, value in record.items() if key not in ("seed", identity.CODE)}
-    return {
-        key: value
-        for key, value in record.items()
-        if key in ("hierarchy", "training", "class list", "score", "protocol")
-    }
+    comparable = "hierarchy", "training", "class list", "score", "protocol"
+    return {key: value for key, value in record.items() if key in comparable}
 
 
 def keep_batch_size(run: StoredRun, records: dict[Path, identity.Identity]) -> None:
