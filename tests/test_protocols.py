@@ -82,8 +82,8 @@ def test_the_tables_rates_are_chosen_without_the_validation_photos(tmp_path, mon
     official_tree(tmp_path / "voc", "voc")
     few = {
         "RATES": (0, 0.01),
-        "TRAINED": ["mib"],
-        "SEEDS": {"voc_15_5": [0]},
+        "TRAINED": {"voc_15_5": ["mib"]},
+        "TUNED_ON": {"voc_15_5": "voc_15_5"},
         "JOINT": "joint@epochs=2",
         "LONGER": {"voc_15_5": ["cleave"]},
     }

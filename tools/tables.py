@@ -9,6 +9,7 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
@@ -19,14 +20,18 @@ from cleo_seg.reading import hierarchy
 
 RECIPE = "--backbone resnet18 --crop 128 --batch-size 8 --epochs 10"
 RATES = (0.001, 0.003, 0.01)  # the candidates of every trained method
-TRAINED = ("moon", "plop", "mib", "rcil", "finetune")
-JOINT = "joint@epochs=40"
-SEEDS = {"voc_ex1": [0], "voc_ex2": [0, 1, 2], "voc_ex3": [0], "voc_15_5": [0], "voc_15_1": [0]}
-# What changes if task 0 trains as long as joint training does, and the later tasks longer, at the papers' rate?
+BASELINES = ["plop", "mib", "rcil", "finetune"]
+TRAINED = {"voc_ex2": ["moon", *BASELINES], "voc_15_5": BASELINES}  # from the background, MoOn is MiB
+TUNED_ON = {f"voc_ex{n}": "voc_ex2" for n in (1, 2, 3)} | {"voc_15_5": "voc_15_5", "voc_15_1": "voc_15_5"}
+SEEDS = {"voc_ex2": [0, 1, 2]}
+JOINT = "joint@epochs=80"
+SAME_JOINT = ["voc_15_1"]  # it ends with the classes of voc_15_5
+# What changes if task 0 and the later tasks train longer, at the papers' rate?
 LONGER_FLAGS = ["--epochs", "40"]
-LONGER = {exp: ["cleave"] for exp in SEEDS} | {
-    "voc_ex2": ["cleave", "moon@lr=0.001", "joint@epochs=80"],
-    "voc_15_5": ["cleave", *(f"{name}@lr=0.001@epochs=100" for name in ("plop", "mib", "rcil"))],
+LONG = "@lr=0.001@epochs=100"
+LONGER = {exp: ["cleave"] for exp in TUNED_ON} | {
+    "voc_ex2": ["cleave", "moon@lr=0.001", "joint@epochs=160"],
+    "voc_15_5": ["cleave", f"mib{LONG}", f"rcil{LONG}", f"plop{LONG}", *(f"plop{LONG}@weight={w}" for w in (0.25, 4))],
 }
 
 
@@ -35,16 +40,36 @@ class Job(NamedTuple):
     method: str
     seed: int = 0
 
-    def results(self, out: Path) -> cleo.Results:
-        every = (json.loads(path.read_bytes()) for path in (out / self.exp).glob(f"**/{self.method}/results.json"))
-        return next(each for each in every if each["settings"]["seed"] == self.seed)
-
     def first_task(self) -> tuple[object, ...]:
         """The same for jobs that share their task 0."""
         return self.exp, self.seed, self.method.startswith("rcil"), self.method.startswith("joint") and self.method
 
 
-type Rows = list[list[Job]]  # of a table
+class Runner(NamedTuple):
+    data: Path
+    out: Path
+    flags: list[str]
+    at_once: int
+
+    def run(self, job: Job, first: Future[cleo.Results] | None) -> cleo.Results:
+        if first:
+            first.result()
+        own = ["--exp", job.exp, "--method", job.method, "--seed", job.seed, "--data", self.data, "--out", self.out]
+        if status := start([*map(str, own), *RECIPE.split(), "--workers", "0", *self.flags]):
+            raise SystemExit(status)
+        every = (json.loads(path.read_bytes()) for path in (self.out / job.exp).glob(f"**/{job.method}/results.json"))
+        return next(each for each in every if each["settings"]["seed"] == job.seed)
+
+    def run_all(self, jobs: Iterable[Job]) -> dict[Job, cleo.Results]:
+        """Side by side. Of the jobs that share a task 0, the first goes alone."""
+        pool, firsts, futures = ThreadPoolExecutor(self.at_once), dict[object, Future[cleo.Results]](), {}
+        for job in sorted(jobs, key=lambda job: job.seed):
+            futures[job] = pool.submit(self.run, job, firsts.get(job.first_task()))
+            firsts.setdefault(job.first_task(), futures[job])
+        try:
+            return {job: future.result() for job, future in futures.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def start(flags: list[str]) -> int:
@@ -52,27 +77,6 @@ def start(flags: list[str]) -> int:
     print(end=f"python cleo.py {shlex.join(flags)}\n", flush=True)  # in one write, or the jobs' lines would mix
     one_core = os.environ | {"OMP_NUM_THREADS": "1"}
     return subprocess.run([sys.executable, cleo.__file__, *flags], env=one_core, stdout=subprocess.DEVNULL).returncode
-
-
-def run_all(rows: Rows, voc: Path, out: Path, flags: list[str], at_once: int) -> None:
-    """Side by side. Of the jobs that share a task 0, the first goes alone."""
-
-    def run(job: Job, first: Future[None] | None) -> None:
-        if first:
-            first.result()
-        own = ["--exp", job.exp, "--method", job.method, "--seed", str(job.seed), "--data", str(voc), "--out", str(out)]
-        if status := start([*own, *RECIPE.split(), "--workers", "0", *flags]):
-            raise SystemExit(status)
-
-    pool, firsts, futures = ThreadPoolExecutor(at_once), dict[object, Future[None]](), []
-    for job in sorted(chain(*rows), key=lambda job: job.seed):
-        futures.append(pool.submit(run, job, firsts.get(job.first_task())))
-        firsts.setdefault(job.first_task(), futures[-1])
-    try:
-        for future in futures:
-            future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def hold_out(voc: Path, folder: Path) -> None:
@@ -90,13 +94,6 @@ def hold_out(voc: Path, folder: Path) -> None:
     (folder / "ImageSets/Segmentation/val.txt").write_text("\n".join(photo.stem for photo, _ in pairs[::3]))
 
 
-def trials(exp: str) -> Rows:
-    """Each method's candidates, on the experiment that stands for this one. From the background, MoOn is MiB."""
-    splits = exp.startswith("voc_ex")
-    names = [name for name in TRAINED if splits or name != "moon"]
-    return [[Job("voc_ex2" if splits else "voc_15_5", f"{name}@lr={rate}") for rate in RATES] for name in names]
-
-
 def figures(results: cleo.Results) -> list[float | None]:
     lost = cleo.forgetting(results["tasks"], hierarchy.find(results["experiment"], None, None)[0])
     return [*results["groups"].values(), results["all"], cleo.mean(lost.values())]
@@ -106,21 +103,22 @@ def show(title: str, header: list[str], lines: list[list[str]]) -> None:
     print(f"\n{cleo.Table(title, '', [['experiment', 'method', *header], *lines], 2)}\n", flush=True)
 
 
-def choose_rates(voc: Path, out: Path, flags: list[str], at_once: int) -> dict[str, list[str]]:
-    """For each experiment, the trained methods, each with the rate that is best on held-out training photos."""
-    rows = list({jobs[0]: jobs for exp in SEEDS for jobs in trials(exp)}.values())
-    hold_out(voc, out / "data")
-    run_all(rows, out / "data", out, flags, at_once)
-    score = {job: job.results(out)["all"] for job in chain(*rows)}
-    lines = [[jobs[0].exp, jobs[0].method.partition("@")[0], *(cleo.cell(score[job]) for job in jobs)] for jobs in rows]
+def choose_rates(runner: Runner) -> dict[str, list[str]]:
+    """For each experiment of TRAINED, its methods with the rate that is best on held-out training photos."""
+    hold_out(runner.data, runner.out / "rates/data")
+    runner = runner._replace(data=runner.out / "rates/data", out=runner.out / "rates")
+    rows = {(exp, name): [Job(exp, f"{name}@lr={rate}") for rate in RATES] for exp in TRAINED for name in TRAINED[exp]}
+    score = {job: results["all"] for job, results in runner.run_all(chain(*rows.values())).items()}
+    lines = [[*row, *(cleo.cell(score[job]) for job in jobs)] for row, jobs in rows.items()]
     show("Rates, on held-out training photos", [*map(str, RATES)], lines)
-    return {exp: [max(jobs, key=score.__getitem__).method for jobs in trials(exp)] for exp in SEEDS}
+    return {exp: [max(rows[exp, name], key=score.__getitem__).method for name in TRAINED[exp]] for exp in TRAINED}
 
 
-def measure(title: str, rows: Rows, voc: Path, out: Path, flags: list[str], at_once: int) -> None:
-    """A row's jobs are one method's seeds."""
-    run_all(rows, voc, out, flags, at_once)
-    lines = [[jobs[0].exp, jobs[0].method, *cleo.across(figures(job.results(out)) for job in jobs)] for jobs in rows]
+def measure(title: str, runner: Runner, methods: dict[str, list[str]], seeds: dict[str, list[int]]) -> None:
+    """Both are by experiment. One that has no `seeds` gets seed 0."""
+    rows = {(exp, name): [Job(exp, name, n) for n in seeds.get(exp, [0])] for exp in methods for name in methods[exp]}
+    results = runner.run_all(chain(*rows.values()))
+    lines = [[*row, *cleo.across(figures(results[job]) for job in jobs)] for row, jobs in rows.items()]
     show(title, ["unsplit", "split", "retained", "all", "forgetting"], lines)
 
 
@@ -131,11 +129,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--jobs", type=int, default=cleo.cores(), help="at a time; default: one for each core")
     args, flags = parser.parse_known_args(argv)
 
-    trained = choose_rates(args.data, args.out / "rates", flags, args.jobs)
-    rows = [[Job(exp, name, seed) for seed in SEEDS[exp]] for exp in SEEDS for name in (JOINT, "cleave", *trained[exp])]
-    measure("All methods", rows, args.data, args.out, flags, args.jobs)
-    rows = [[Job(exp, name)] for exp in SEEDS for name in LONGER[exp]]
-    measure("With longer training", rows, args.data, args.out / "longer", LONGER_FLAGS + flags, args.jobs)
+    runner = Runner(args.data, args.out, flags, args.jobs)
+    best = choose_rates(runner)
+    methods = {exp: [*[JOINT] * (exp not in SAME_JOINT), "cleave", *best[TUNED_ON[exp]]] for exp in TUNED_ON}
+    measure("All methods", runner, methods, SEEDS)
+    measure("With longer training", runner._replace(out=args.out / "longer", flags=LONGER_FLAGS + flags), LONGER, {})
 
 
 if __name__ == "__main__":
