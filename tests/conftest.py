@@ -15,8 +15,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torchvision
 from filelock import FileLock
 from PIL import Image
+from torchvision.models.resnet import BasicBlock, ResNet
 
 from cleo_seg import cleo
 from cleo_seg.reading import layouts, scan
@@ -46,6 +48,25 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+class NarrowResNet(ResNet):
+    def __init__(self):
+        super().__init__(BasicBlock, [1, 1, 1, 1])
+        self.fc = torch.nn.Linear(512 // 4, 1)
+
+    def _make_layer(self, block, planes, *others, **options):
+        return super()._make_layer(block, planes // 4, *others, **options)
+
+
+@pytest.fixture
+def narrow_net(monkeypatch):
+    """For tests of bookkeeping, whose tiny runs would spend most of their time on copying and saving weights."""
+
+    monkeypatch.setattr(torchvision.models, "get_model", lambda _: NarrowResNet())
+
+
+on_a_narrow_net = pytest.mark.usefixtures("narrow_net")
 
 
 def run(*arguments):

@@ -13,7 +13,7 @@ from pycocotools import mask as coco_masks
 from cleo_seg import data
 from cleo_seg.reading import hierarchy, layouts, scan, shapes
 
-from conftest import COLOURS, FARM, ROOT, blocks, learn, refusal, results, run, save, stored
+from conftest import COLOURS, FARM, ROOT, blocks, learn, on_a_narrow_net, refusal, results, run, save, stored
 
 PHOTO, MASK = blocks([0, 1, 2], 0)
 NAMES = np.array(["background", "bus", "car"])
@@ -396,6 +396,7 @@ def test_a_run_does_not_go_on_under_another_class_list(tmp_path):
     assert "other class list" in refusal(tmp_path / "data", tmp_path, "--method", "joint", exp="x")
 
 
+@on_a_narrow_net
 def test_from_an_export_to_a_model_to_a_new_class(tmp_path):
     for index in range(3):
         photo = blocks(range(4), index)[0]

@@ -23,7 +23,22 @@ from cleo_seg.reports import report
 from cleo_seg.runs.progress import Progress
 from cleo_seg.speed.machine import Machine
 
-from conftest import FARM, ROOT, TINY, TWO_TASKS, learn, make_farm, refusal, results, run, save, shell, stored, torchrun
+from conftest import (
+    FARM,
+    ROOT,
+    TINY,
+    TWO_TASKS,
+    learn,
+    make_farm,
+    on_a_narrow_net,
+    refusal,
+    results,
+    run,
+    save,
+    shell,
+    stored,
+    torchrun,
+)
 
 
 def attempt(root, out, *flags):
@@ -119,6 +134,7 @@ def test_large_results_open_again(trained, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@on_a_narrow_net
 def test_a_validation_file_that_changes_costs_no_training(short, tmp_path, monkeypatch, workers):
     once_during(monkeypatch, 1, lambda: save(short / "val/masks/0.png", np.full((48, 64), 77, np.uint8)))
     broken = attempt(short, tmp_path, "--method", "moon", "--workers", workers)
@@ -129,6 +145,7 @@ def test_a_validation_file_that_changes_costs_no_training(short, tmp_path, monke
     assert len({sum(task["pixels"].values()) for task in results(tmp_path, "moon")["tasks"]}) == 1  # task 0 anew too
 
 
+@on_a_narrow_net
 def test_too_little_memory_goes_on_with_a_smaller_batch(short, tmp_path, monkeypatch):
     once_during(monkeypatch, 1, lambda: torch.empty(2**50))
     broken = attempt(short, tmp_path, "--method", "moon")
@@ -209,6 +226,7 @@ def test_a_file_system_without_locks(trained, tmp_path, monkeypatch, code):
     assert "has no locks" in printed and results(tmp_path, "moon")
 
 
+@on_a_narrow_net
 def test_tables_that_are_open_or_edited_cost_nothing(short, tmp_path, monkeypatch):
     real, log = Path.replace, tmp_path / "farm/finetune/log.csv"
 
@@ -256,6 +274,7 @@ def test_the_figure_shows_no_neighbouring_frames():
     assert min(np.diff([frame.number for frame in report.varied(frames)])) >= 10
 
 
+@on_a_narrow_net
 def test_own_data_is_mirrored_only_if_the_recipe_says_so(short, tmp_path, monkeypatch):
     flipped, real = [], ImageOps.mirror
     monkeypatch.setattr(ImageOps, "mirror", lambda image: flipped.append(image) or real(image))

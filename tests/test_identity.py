@@ -15,7 +15,7 @@ from cleo_seg.predict import Segmenter
 from cleo_seg.runs import identity
 from cleo_seg.runs.checkpoints import Checkpoint
 
-from conftest import FARM, learn, learned, make_farm, refusal, results, same, stored
+from conftest import FARM, learn, learned, make_farm, on_a_narrow_net, refusal, results, same, stored
 
 
 class Leaky(methods.MoOn):
@@ -37,6 +37,7 @@ class Leaky(methods.MoOn):
 
 
 @pytest.mark.parametrize("adds_a_layer", [False, True])
+@on_a_narrow_net
 def test_a_network_is_rebuilt_through_its_method_or_refused(short, tmp_path, monkeypatch, adds_a_layer):
     monkeypatch.setitem(methods.METHODS, "mine", Leaky(adds_a_layer=adds_a_layer))
     learn(short, tmp_path, "--method", "mine")
@@ -57,6 +58,7 @@ def test_a_method_that_builds_goes_on_only_from_its_own_network(trained, tmp_pat
     assert "builds a network of its own" in refusal(trained.data, tmp_path, "--method", "mine", "--checkpoint", start)
 
 
+@on_a_narrow_net
 def test_a_network_that_only_grew_in_its_own_way_opens_without_its_method(short, tmp_path, monkeypatch):
     class Shifted(methods.MoOn):
         def grow(self, net, parent):
@@ -69,6 +71,7 @@ def test_a_network_that_only_grew_in_its_own_way_opens_without_its_method(short,
     assert Segmenter(tmp_path / "farm/mine/task1.pt").classes[-1] == "car"
 
 
+@on_a_narrow_net
 def test_after_an_edit_to_build_the_old_task_0_is_not_reused(short, tmp_path, monkeypatch):
     monkeypatch.setitem(methods.METHODS, "mine", Leaky(0.2))
     learn(short, tmp_path, "--method", "mine")
@@ -81,6 +84,7 @@ def test_after_an_edit_to_build_the_old_task_0_is_not_reused(short, tmp_path, mo
     assert not same(before["network"], learned(tmp_path / "farm/mine/task0.pt")["network"])
 
 
+@on_a_narrow_net
 def test_redo_keeps_a_task_0_that_fits_and_what_is_not_its_own(short, tmp_path, monkeypatch):
     monkeypatch.setitem(methods.METHODS, "mine", methods.Method(lambda step: 2 * methods.plain_loss(step)))
     learn(short, tmp_path, "--method", "mine", "joint")
@@ -152,6 +156,7 @@ def test_seeds_of_a_job_array_share_a_report(short, tmp_path):
     assert json.loads((tmp_path / "farm/seed1/joint/run.json").read_text())["seed"] == 1
 
 
+@on_a_narrow_net
 def test_deleting_a_refused_checkpoint_redoes_its_task_and_deleting_another_only_saves_space(tmp_path):
     data, folder = make_farm(tmp_path / "data", FARM, train=4, val=1), tmp_path / "farm/finetune"
     learn(data, tmp_path, "--method", "finetune")
@@ -165,6 +170,7 @@ def test_deleting_a_refused_checkpoint_redoes_its_task_and_deleting_another_only
     assert "nothing ran" in learn(data, tmp_path, "--method", "finetune")
 
 
+@on_a_narrow_net
 def test_a_refusal_of_one_method_leaves_anothers_redo_able_to_go_on(short, tmp_path):
     flags = ["--method", "finetune", "mib"]
     learn(short, tmp_path, *flags)

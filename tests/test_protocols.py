@@ -11,7 +11,7 @@ from cleo_seg import cleo, data
 from cleo_seg.reading import hierarchy
 
 import tables
-from conftest import FARM, TINY, learn, make_farm, official_tree, refusal, results, run, stored
+from conftest import FARM, TINY, learn, make_farm, official_tree, on_a_narrow_net, refusal, results, run, stored
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,7 @@ def test_a_disjoint_task_has_a_new_class_and_no_later_one():
         assert chosen == [each for each in samples if max(max(each.pixels.keys() - {255}) - 10, 0) == task] != []
 
 
+@on_a_narrow_net
 def test_a_disjoint_run(tmp_path):
     entry = FARM | {"experiments": {"farm": [["animal", "vehicle"], ["bus"]]}}
     entry["published"] = {"source": "<b>", "farm, disjoint": {"moon": {"all_paper": 1}}}
@@ -78,6 +79,7 @@ def test_published_figures_are_the_protocols_and_compare_only_with_augmented_mas
     assert (f"{50 - published:+.2f}" in text) == ("cannot be compared" not in text) == masks.endswith("Aug")
 
 
+@on_a_narrow_net
 def test_the_tables_rates_are_chosen_without_the_validation_photos(tmp_path, monkeypatch, capsys):
     official_tree(tmp_path / "voc", "voc")
     few = {

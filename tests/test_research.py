@@ -10,13 +10,28 @@ from torch import nn
 from cleo_seg import files, methods
 from cleo_seg.reports import report
 
-from conftest import FARM, ROOT, TINY, TWO_TASKS, learn, learned, make_farm, results, run, same, stored, torchrun
+from conftest import (
+    FARM,
+    ROOT,
+    TINY,
+    TWO_TASKS,
+    learn,
+    learned,
+    make_farm,
+    on_a_narrow_net,
+    results,
+    run,
+    same,
+    stored,
+    torchrun,
+)
 
 
 def rows(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+@on_a_narrow_net
 def test_options_are_rows_that_share_task_0(tmp_path):
     names = ["moon", "moon@weight=10", "moon@weight=3", "moon@lr=0.003@epochs=2"]
     printed = learn(make_farm(tmp_path / "data", TWO_TASKS, val=1), tmp_path, "--method", *names)
@@ -28,11 +43,13 @@ def test_options_are_rows_that_share_task_0(tmp_path):
     assert rates == ["0.01", "0.003", f"{0.003 * 0.5**0.9:.8g}"]
 
 
+@on_a_narrow_net
 def test_rcils_options_share_its_own_task_0(tmp_path):
     data = make_farm(tmp_path / "data", TWO_TASKS, val=0)
     assert learn(data, tmp_path, "--method", "rcil", "rcil@weight=1").count("images/s") == 3
 
 
+@on_a_narrow_net
 def test_seeds_give_one_report_and_reuse_a_single_run(tmp_path):
     data = make_farm(tmp_path / "data", TWO_TASKS, val=1)
     learn(data, tmp_path, "--method", "joint", "--seed", 1)
@@ -70,6 +87,7 @@ class Stateful(methods.MoOn):
         return super().loss(step) * (self.scale**2 + self.steps / 10 + self.seen.sum().tanh() / 10)
 
 
+@on_a_narrow_net
 def test_a_methods_state_and_its_log_survive_kills(tmp_path, monkeypatch):
     monkeypatch.setitem(methods.METHODS, "mine", Stateful())
     flags = ["--exp", "farm", "--data", make_farm(tmp_path / "data", val=1), *TINY, "--method", "mine", "--epochs", 2]
@@ -93,6 +111,7 @@ def test_a_methods_state_and_its_log_survive_kills(tmp_path, monkeypatch):
     assert [row["task"] + row["step"] for row in rows(broken / "log.csv")] == "01 02 03 04 11 12 13 14 21 22".split()
 
 
+@on_a_narrow_net
 def test_a_loss_may_call_both_networks_on_the_images(short, tmp_path, monkeypatch):
     def again(step):
         maps, old_maps = step.net(step.images), step.old_net(step.images)

@@ -24,6 +24,7 @@ from conftest import (
     learned,
     make_farm,
     official_tree,
+    on_a_narrow_net,
     refusal,
     results,
     run,
@@ -54,6 +55,7 @@ EXPERIMENTS = [(key, exp) for key in LAYOUTS for exp in ENTRIES[key]["experiment
 
 
 @pytest.mark.parametrize(("dataset", "exp"), EXPERIMENTS)
+@on_a_narrow_net
 def test_the_papers_experiments_score_the_right_pixels(tmp_path, dataset, exp):
     masks, whole = official_tree(tmp_path / "data", dataset), exp != "cs_ex2"
     method = "cleave" if exp in ("voc_ex1", "mv_ex2") else "moon"  # which is their default
@@ -92,6 +94,7 @@ def test_a_papers_dataset_is_read_past_previews_and_looping_links(tmp_path):
     assert "No problems found" in run("--exp", "voc_ex1", "--data", tmp_path, "--check").out
 
 
+@on_a_narrow_net
 def test_voc_finds_augmented_labels_beside_the_devkit_and_trains_as_the_baselines_do(tmp_path):
     official_tree(tmp_path, "voc")
     photo, sheep_alone = blocks([0, 17], 0, (10, 13), 4)
@@ -102,6 +105,7 @@ def test_voc_finds_augmented_labels_beside_the_devkit_and_trains_as_the_baseline
     assert "one pass over all 3 images" in printed and "3 of task 0's images" in printed
 
 
+@on_a_narrow_net
 def test_only_joint_training_sees_labels_outside_a_task(farm, tmp_path, monkeypatch):
     seen = {}
 
@@ -313,6 +317,7 @@ def test_what_cannot_go_on_is_refused(trained, tmp_path, source, name, change, n
 
 
 @pytest.mark.parametrize("name", ["plop", "rcil"])
+@on_a_narrow_net
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, monkeypatch, name):
     data = make_farm(tmp_path / "data", FARM | {"experiments": {"farm": FARM["experiments"]["farm"][:2]}}, val=1)
     flags = ["--exp", "farm", "--data", data, *TINY, "--method", name, "--epochs", 2, "--batch-size", 3, "--out"]
