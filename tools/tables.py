@@ -24,14 +24,15 @@ BASELINES = ["plop", "mib", "rcil", "finetune"]
 TRAINED = {"voc_ex2": ["moon", *BASELINES], "voc_15_5": BASELINES}  # from the background, MoOn is MiB
 TUNED_ON = {f"voc_ex{n}": "voc_ex2" for n in (1, 2, 3)} | {"voc_15_5": "voc_15_5", "voc_15_1": "voc_15_5"}
 SEEDS = {"voc_ex2": [0, 1, 2]}
-JOINT = "joint@epochs=80"
+JOINT = "joint@epochs=40"
 SAME_JOINT = ["voc_15_1"]  # it ends with the classes of voc_15_5
-# What changes if task 0 and the later tasks train longer, at the papers' rate?
+# What changes if task 0 trains as long as joint training does, and the later tasks longer, at the papers' rate?
 LONGER_FLAGS = ["--epochs", "40"]
-LONG = "@lr=0.001@epochs=100"
+LONG_BASELINES = [f"{name}@lr=0.001@epochs=100" for name in ("plop", "mib", "rcil")]
 LONGER = {exp: ["cleave"] for exp in TUNED_ON} | {
-    "voc_ex2": ["cleave", "moon@lr=0.001", "joint@epochs=160"],
-    "voc_15_5": ["cleave", f"mib{LONG}", f"rcil{LONG}", f"plop{LONG}", *(f"plop{LONG}@weight={w}" for w in (0.25, 4))],
+    "voc_ex2": ["cleave", "moon@lr=0.001", "joint@epochs=80", "joint@epochs=160"],
+    "voc_15_5": ["cleave", *LONG_BASELINES, *(f"{LONG_BASELINES[0]}@weight={weight}" for weight in (0.25, 4))],
+    "voc_15_1": ["cleave", *LONG_BASELINES],
 }
 
 
