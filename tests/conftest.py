@@ -62,7 +62,6 @@ class NarrowResNet(ResNet):
 @pytest.fixture
 def narrow_net(monkeypatch):
     """For tests of bookkeeping, whose tiny runs would spend most of their time on copying and saving weights."""
-
     monkeypatch.setattr(torchvision.models, "get_model", lambda _: NarrowResNet())
 
 
