@@ -355,7 +355,7 @@ def tables(
         by_group.append([name, *groups, "only scored" if seeds[0].get("only_scored") else seconds])
     note = (
         "A task's column is the mean over the classes that it named. A class without validation pixels is absent, and "
-        "in no mean.\nBackground is included where it has pixels. 'all (paper)' counts it as 0 where it has none."
+        "in no mean. Background is included where it has pixels. 'all (paper)' counts it as 0 where it has none."
     )
     yield Table("mIoU after the last task", note, by_task)
     yield Table("mIoU of each group", "", by_group)
@@ -389,7 +389,7 @@ def forgetting_table(plan: data.Plan, results: dict[str, list[Results]]) -> Tabl
         by_task = ([*(mean(map(lost.get, names)) for names in plan.tasks[:-1]), mean(lost.values())] for lost in losses)
         rows.append([name, *across(by_task)])
     note = (
-        "A class's best earlier IoU less its last one, in the mean over the classes that each task named.\n"
+        "A class's best earlier IoU less its last one, in the mean over the classes that each task named. "
         "A parent counts only from its last split on, as it stood for other pixels before."
     )
     return Table("Forgetting", note, rows)
@@ -411,7 +411,7 @@ def published_table(
     notes = [f"Published: {source}"] * bool(source) + ["All rows average in the paper's way."]
     if not comparable:
         notes.append("These figures cannot be compared: the data has no SegmentationClassAug, on which those trained.")
-    return Table("Beside the published figures", "\n".join(notes), rows)
+    return Table("Beside the published figures", " ".join(notes), rows)
 
 
 def scores_by_task(seeds: list[Results]) -> dict[int, list[Scores]]:

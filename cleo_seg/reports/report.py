@@ -52,8 +52,8 @@ def write(folder: Path, plan: Plan, entry: dict[str, Any], validation: str, trai
         sections += [escape(f"Left out, as scored on another validation split: {', '.join(stale)}. Run them again.")]
     sections += ["## Tasks and groups", plan_list(plan)]
     for table in (*change_tables(results), *cleo.tables(plan, results, entry, training)):
-        note, rows = "\n".join(map(escape, table.note.splitlines())), [list(map(escape, row)) for row in table.rows]
-        sections.append(str(Table(escape(table.title), note, rows, table.text_columns)))
+        rows = [list(map(escape, row)) for row in table.rows]
+        sections.append(str(Table(escape(table.title), escape(table.note), rows, table.text_columns)))
     text = "\n\n".join(sections) + "\n"
     outputs.refresh(folder / "report.md", text.encode())
     write_scores(folder / "scores.csv", results)
